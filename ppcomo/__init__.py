@@ -1,0 +1,37 @@
+"""COMO (COnvolutional MaxOut) for PaddlePaddle. Importing this loads neither framework."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ppcomo.arch.como import COMO
+    from ppcomo.errors import UserError
+    from ppcomo.models import build_model, list_models, register_model
+    from ppcomo.weights import load_weights, save_weights
+
+__version__ = "0.1.0"
+__all__ = [
+    "COMO",
+    "UserError",
+    "build_model",
+    "list_models",
+    "load_weights",
+    "register_model",
+    "save_weights",
+]
+
+_HOMES = {
+    "COMO": "arch.como",
+    "UserError": "errors",
+    "build_model": "models",
+    "list_models": "models",
+    "load_weights": "weights",
+    "register_model": "models",
+    "save_weights": "weights",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ppcomo' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ppcomo.{_HOMES[name]}"), name)

@@ -1,0 +1,38 @@
+"""Blueprint -> Paddle layers."""
+
+from collections.abc import Mapping
+
+from paddle import nn
+
+from ppcomo.arch import units
+from ppcomo.arch.como import COMO
+from ppcomo.blueprints import parts
+
+
+def build(part: parts.Part) -> nn.Layer:
+    match part:
+        case parts.Como():
+            return COMO(**vars(part))
+        case parts.Conv():
+            return units.ConvUnit(**vars(part))
+        case parts.Norm(channels):
+            return units.NormUnit(channels)
+        case parts.Relu():
+            return nn.ReLU()
+        case parts.Dropout(rate):
+            return nn.Dropout(rate)
+        case parts.Pool(kind, kernel_size, stride, padding, ceil_mode):
+            pool = nn.MaxPool2D if kind == "max" else nn.AvgPool2D
+            return pool(kernel_size, stride, padding, ceil_mode=ceil_mode)
+        case parts.Residual(body, shortcut, relu):
+            return units.Block(build(body), build(shortcut), relu)
+        case parts.Branches(branches):
+            return units.Concat([build(branch) for branch in branches])
+        case parts.SqueezeExcite():
+            return units.Gate(**vars(part))
+        case parts.Head():
+            return units.Classifier(**vars(part))
+        case Mapping():
+            return nn.Sequential(*((name, build(child)) for name, child in part.items()))
+        case _:
+            return nn.Sequential(*map(build, part))

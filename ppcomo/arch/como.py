@@ -1,0 +1,58 @@
+"""The operator: COMO(x) = max over i of BN_i(Conv_i(x)), element by element."""
+
+from functools import reduce
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn import functional as F
+
+from ppcomo.arch.units import ConvUnit
+from ppcomo.blueprints.parts import Size
+from ppcomo.errors import UserError
+
+
+class COMO(ConvUnit):
+    """Convolutional maxout over `splits` convolutions, each with its own batch norm.
+
+    Batch norm treats every channel alone, so the splits are one convolution of
+    `splits * out_channels` filters and one batch norm. The filters lie split after split
+    (within each group, if there are `groups`). `options` are those of `ConvUnit`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 3,
+        stride: int = 1,
+        splits: int = 2,
+        batch_norm: bool = True,
+        *,
+        groups: int = 1,
+        relu: bool = False,
+        **options: Any,
+    ) -> None:
+        if splits < 1:
+            raise UserError(f"COMO needs at least one split, not {splits}")
+        if out_channels % groups:
+            raise UserError(f"{out_channels} channels don't divide into {groups} groups")
+        options.update(groups=groups, batch_norm=batch_norm, relu=relu)
+        super().__init__(in_channels, splits * out_channels, kernel_size, stride, **options)
+        self.out_channels = out_channels
+        self.splits = splits
+
+    def forward(self, x: Tensor) -> Tensor:
+        splits = self.responses(x)
+        y = reduce(paddle.maximum, splits)
+        return F.relu(y) if self.relu else y
+
+    def responses(self, x: Tensor) -> list[Tensor]:
+        """BN_i(Conv_i(x)) for each split i."""
+        wide = self.bn(self.conv(x))
+        if self.groups == 1:
+            return paddle.split(wide, self.splits, axis=1)
+        size = wide.shape[2:]
+        by_group = wide.reshape([-1, self.splits * self.out_channels // self.groups, *size])
+        splits = paddle.split(by_group, self.splits, axis=1)
+        return [split.reshape([-1, self.out_channels, *size]) for split in splits]

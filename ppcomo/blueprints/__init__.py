@@ -1,0 +1,1 @@
+"""The networks as data. `arch` builds them in Paddle and `torch_arch` in PyTorch."""

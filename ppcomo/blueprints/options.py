@@ -1,0 +1,81 @@
+"""What `Arch` can set, and the paper's rule for where COMO goes."""
+
+from dataclasses import asdict
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from ppcomo.blueprints.parts import Como, Conv, Part, Pool
+from ppcomo.settings import Count, Settings
+
+SMALL_IMAGE = 64
+
+
+class Options(Settings):
+    """What every network is told."""
+
+    class_num: Count = 1000
+    image_size: Count = 224
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that weights are tied to, apart from the number of classes."""
+        return self.model_dump(mode="json", exclude={"class_num", "image_size"})
+
+
+class PlainOptions(Options):
+    stem: Literal["small", "large"] | None = None
+    width: Count = 64
+
+    @property
+    def large_stem(self) -> bool:
+        return self.stem == "large" if self.stem else self.image_size > SMALL_IMAGE
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "stem": "large" if self.large_stem else "small"}
+
+    def inner(self, conv: Conv) -> Conv:
+        """What stands in place of an ordinary convolution after the stem."""
+        return conv
+
+    def reduction(self, conv: Conv) -> Conv:
+        """What stands in place of a reduction layer."""
+        return conv
+
+
+class ResidualOptions(PlainOptions):
+    shortcut: Literal["strided", "avgpool"] = "strided"
+
+    def projection(self, in_channels: int, out_channels: int, stride: int) -> Part:
+        """A block's shortcut: nothing where the shape stays, else a reduction layer."""
+        if stride == 1 and in_channels == out_channels:
+            return ()
+        if stride > 1 and self.shortcut == "avgpool":
+            pool = Pool("avg", stride, stride, ceil_mode=True)
+            return [pool, self.reduction(Conv(in_channels, out_channels, 1, relu=False))]
+        return self.reduction(Conv(in_channels, out_channels, 1, stride, relu=False))
+
+
+class ComoOptions(PlainOptions):
+    """Mixed into a network's options, these make its `_COMO` variant."""
+
+    splits: Count = 2
+    placement: Literal["reduction", "all"] = "reduction"
+    split_norm: bool = True
+    split_kernel: Count = 3
+
+    @field_validator("split_kernel")
+    @classmethod
+    def _odd(cls, size: int) -> int:
+        if size % 2 == 0:
+            raise ValueError(f"should be odd, so that a split keeps the map's size, not {size}")
+        return size
+
+    def inner(self, conv: Conv) -> Conv:
+        return self._split(conv) if self.placement == "all" else conv
+
+    def reduction(self, conv: Conv) -> Conv:
+        return self._split(conv, kernel_size=self.split_kernel, padding=None)
+
+    def _split(self, conv: Conv, **changes: Any) -> Como:
+        fields = asdict(conv) | changes | {"batch_norm": self.split_norm}
+        return Como(**fields, splits=self.splits)

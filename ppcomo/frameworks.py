@@ -1,0 +1,47 @@
+"""The one door to Paddle and PyTorch for code that must import neither."""
+
+import importlib
+import importlib.util
+from typing import Any, Literal, Protocol, cast
+
+from ppcomo.errors import UserError, suggest
+
+FrameworkName = Literal["paddle", "torch"]
+PACKAGES = {"paddle": "ppcomo.arch", "torch": "ppcomo.torch_arch"}
+_INSTALL = {
+    "paddle": "PaddlePaddle is not installed. Install ppcomo's `cpu` or `gpu` extra",
+    "torch": "PyTorch is not installed. Install ppcomo's `torch` extra",
+}
+
+
+class Framework(Protocol):
+    """What `arch` and `torch_arch` both offer. Arrays are numpy's, in Paddle's names and layout."""
+
+    def build(self, part: Any) -> Any: ...
+    def get_weights(self, model: Any) -> dict[str, Any]: ...
+    def set_weights(self, model: Any, weights: dict[str, Any]) -> None: ...
+    def como_layers(self, model: Any) -> dict[str, tuple[int, int]]: ...
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
+def require(name: str) -> None:
+    if name not in PACKAGES:
+        raise UserError(f"{name} is not a backend. {suggest(name, PACKAGES)}")
+    if not is_installed(name):
+        raise UserError(f"{_INSTALL[name]}.")
+
+
+def framework(name: str) -> Framework:
+    require(name)
+    return cast(Framework, importlib.import_module(PACKAGES[name]))
+
+
+def framework_name(model: object) -> str:
+    """Whose model this is, told from its base classes."""
+    for base in type(model).__mro__:
+        if (name := base.__module__.partition(".")[0]) in PACKAGES:
+            return name
+    raise UserError(f"expected a paddle.nn.Layer or a torch.nn.Module, not {type(model).__name__}")

@@ -1,0 +1,95 @@
+"""Networks by name: register, list and build them."""
+
+import fnmatch
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, create_model
+
+from ppcomo.blueprints.options import ComoOptions, Options, PlainOptions
+from ppcomo.blueprints.parts import Blueprint
+from ppcomo.errors import UserError
+from ppcomo.frameworks import framework, framework_name
+from ppcomo.registry import Registry
+from ppcomo.settings import validate
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+Plain = TypeVar("Plain", bound=PlainOptions)
+
+
+@dataclass(frozen=True)
+class Model:
+    options: type[Options]
+    make: Callable[[Any], Any]
+    """Validated options -> a blueprint, or one framework's model."""
+
+
+MODELS = Registry[Model]("model", "ppcomo.blueprints")
+
+
+def register_network(
+    name: str, draw: Callable[[Plain], Blueprint], options: type[Plain], *, como: bool = True
+) -> None:
+    """Register a blueprint as `name` and, if `como`, its variant as `name_COMO`."""
+    MODELS.add(name, Model(create_model(name, __base__=options), draw))
+    if como:
+        bases = (ComoOptions, options)
+        MODELS.add(f"{name}_COMO", Model(create_model(f"{name}_COMO", __base__=bases), draw))
+
+
+def register_model(factory: Factory) -> Factory:
+    """Make `factory(class_num, image_size, **options)` usable as `Arch.name`.
+
+    It returns a Paddle layer, a PyTorch module, or a blueprint, which serves both backends.
+    """
+    parameters = inspect.signature(factory).parameters.values()
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    fields: dict[str, Any] = {
+        name: (Any, ... if p.default is p.empty else p.default)
+        for name, p in named.items()
+        if name not in Options.model_fields
+    }
+
+    class Base(Options):
+        model_config = ConfigDict(extra="allow" if takes_any else "forbid")
+
+    def make(options: Options) -> Any:
+        return factory(**{key: value for key, value in options if takes_any or key in named})
+
+    name = factory.__name__
+    MODELS.add(name, Model(create_model(name, __base__=Base, **fields), make))
+    return factory
+
+
+def list_models(pattern: str = "*") -> list[str]:
+    """The registered names that match a shell-style pattern, shallow networks first."""
+
+    def natural(name: str) -> list[str]:
+        return [piece.zfill(6) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
+
+    return sorted(fnmatch.filter(MODELS.entries, pattern), key=natural)
+
+
+def build_model(name: str, *, backend: str = "paddle", **options: Any) -> Any:
+    """A new network that takes NCHW float32 images and returns logits.
+
+    Every network takes `class_num` (1000) and `image_size` (224); docs/models.md has the rest.
+    """
+    entry = MODELS[name]
+    checked = validate(entry.options, options)
+    model = entry.make(checked)
+    if isinstance(model, dict):
+        model = framework(backend).build(model)
+    elif (made_for := framework_name(model)) != backend:
+        raise UserError(f"{name} is a {made_for} model, but the backend is {backend}")
+    model.ppcomo_network = {"name": name, **checked.identity()}
+    return model
+
+
+def network_of(model: object) -> dict[str, Any] | None:
+    """The name and settings that `build_model` made this model from."""
+    return getattr(model, "ppcomo_network", None)
