@@ -1,0 +1,39 @@
+"""Blueprint -> PyTorch modules."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+
+from torch import nn
+
+from ppcomo.blueprints import parts
+from ppcomo.torch_arch import units
+
+
+def build(part: parts.Part) -> nn.Module:
+    match part:
+        case parts.Como():
+            return units.COMO(part)
+        case parts.Conv():
+            return units.ConvUnit(part)
+        case parts.Norm(channels):
+            return units.NormUnit(channels)
+        case parts.Relu():
+            return nn.ReLU()
+        case parts.Dropout(rate):
+            return nn.Dropout(rate)
+        case parts.Pool(kind, kernel_size, stride, padding, ceil_mode):
+            if kind == "max":
+                return nn.MaxPool2d(kernel_size, stride, padding, ceil_mode=ceil_mode)
+            return nn.AvgPool2d(kernel_size, stride, padding, ceil_mode, count_include_pad=False)
+        case parts.Residual(body, shortcut, relu):
+            return units.Block(build(body), build(shortcut), relu)
+        case parts.Branches(branches):
+            return units.Concat([build(branch) for branch in branches])
+        case parts.SqueezeExcite():
+            return units.Gate(**vars(part))
+        case parts.Head():
+            return units.Classifier(**vars(part))
+        case Mapping():
+            return nn.Sequential(OrderedDict((name, build(child)) for name, child in part.items()))
+        case _:
+            return nn.Sequential(*map(build, part))

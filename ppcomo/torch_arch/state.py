@@ -1,0 +1,31 @@
+"""A PyTorch model's weights as numpy arrays, in Paddle's names and layout."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from ppcomo.torch_arch.units import COMO
+from ppcomo.weights.layout import from_torch_layout, to_torch_layout
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """A copy on the host. Half precision widens, since numpy has no bfloat16."""
+    dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True).contiguous().numpy()
+
+
+def get_weights(model: nn.Module) -> dict[str, np.ndarray]:
+    arrays = {name: to_array(tensor) for name, tensor in model.state_dict().items()}
+    return from_torch_layout(arrays, como_layers(model))
+
+
+def set_weights(model: nn.Module, weights: dict[str, np.ndarray]) -> None:
+    state = model.state_dict()
+    for name, array in to_torch_layout(weights, como_layers(model)).items():
+        state[name].copy_(torch.tensor(array))
+
+
+def como_layers(model: nn.Module) -> dict[str, tuple[int, int]]:
+    """The splits and the groups of each COMO layer, by its name."""
+    layers = model.named_modules()
+    return {name: (len(it.splits), it.groups) for name, it in layers if isinstance(it, COMO)}
