@@ -1,0 +1,166 @@
+"""Traces a Python function once into machine code, and runs it on oneDNN's own threads.
+
+    @kernel
+    def double(k: Program, x: Array, rows: Value, *, channels: int) -> None:
+        for row in k.share(rows):
+            for c in k.lanes(channels):
+                x[row * channels + c] *= 2
+
+    double(buffer, 100, channels=24)
+
+Positional arguments arrive at run time: a Buffer as an Array, an int or a float as a Value, None
+as None. Keywords are constants of the code. Python's own loops and branches unroll as they trace.
+"""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, wraps
+from typing import Any
+
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+from ppcomo.onednn.buffer import Buffer
+from ppcomo.onednn.kernels import values
+from ppcomo.onednn.kernels.values import ADDRESS, INT, INT32, LANES, VECTOR, Array, Lanes, Value
+from ppcomo.onednn.library import openmp
+
+CACHED_KERNELS = 1024
+_llvm_lock = threading.Lock()
+
+
+class Variable:
+    """A vector that keeps its `value` from one turn of a loop to the next."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = builder = initial.builder
+        with builder.goto_block(builder.function.entry_basic_block):
+            self._slot = builder.alloca(VECTOR)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot, typ=VECTOR))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._builder.store(value.ir, self._slot)
+
+
+class Program:
+    """The loops and constants of a kernel. Every thread runs the whole of it."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self._builder = builder
+        self.thread = self._ask_openmp("omp_get_thread_num")
+        self._threads = self._ask_openmp("omp_get_num_threads")
+
+    def constant(self, number: float) -> Value:
+        return Value(self._builder, VECTOR([float(number)] * LANES))
+
+    def variable(self) -> Variable:
+        return Variable(self.constant(0))
+
+    def range(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        builder = self._builder
+        first, before = self.thread.match(start), builder.block
+        test, body, after = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        index = Value(builder, builder.phi(INT))
+        index.ir.add_incoming(first, before)
+        builder.cbranch((index < stop).ir, body, after)
+        builder.position_at_end(body)
+        yield index
+        index.ir.add_incoming((index + step).ir, builder.block)
+        builder.branch(test)
+        builder.position_at_end(after)
+
+    def share(self, count: Value | int) -> Iterator[Value]:
+        """This thread's part of `range(count)`. The parts are fixed, so results repeat exactly."""
+        start, stop = (count * (self.thread + end) // self._threads for end in (0, 1))
+        return self.range(start, stop)
+
+    def lanes(self, count: Value | int) -> Iterator[Lanes]:
+        """`range(count)`, a vector at a time."""
+        for start in self.range(0, count, LANES):
+            yield self._vector_at(start, count)
+
+    def share_lanes(self, count: Value | int) -> Iterator[Lanes]:
+        """This thread's part of `lanes(count)`."""
+        for index in self.share((count + LANES - 1) // LANES):
+            yield self._vector_at(index * LANES, count)
+
+    def _vector_at(self, start: Value, stop: Value | int) -> Lanes:
+        if isinstance(stop, int) and stop % LANES == 0:
+            return Lanes(start)
+        builder = self._builder
+        left = values.splat(builder, builder.trunc((stop - start).ir, INT32))
+        return Lanes(start, mask=builder.icmp_signed("<", left.type(list(range(LANES))), left))
+
+    def _ask_openmp(self, name: str) -> Value:
+        # The name is ours, so that LLVM links it to oneDNN's runtime and to no other.
+        address = ctypes.cast(getattr(openmp(), name), ctypes.c_void_p).value
+        llvm.add_symbol(f"ppcomo_{name}", address)
+        answer = values.intrinsic(self._builder, f"ppcomo_{name}", INT32)
+        return Value(self._builder, self._builder.zext(answer, INT))
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    @wraps(function)
+    def launch(*arguments: Buffer | float | None, **constants: Any) -> None:
+        kinds = tuple(it.dtype if isinstance(it, Buffer) else type(it) for it in arguments)
+        _code, entry, record = _compile(function, kinds, tuple(constants.items()))
+        words = (it.address if isinstance(it, Buffer) else it or 0 for it in arguments)
+        openmp().GOMP_parallel(entry, record.pack(*words), 0, 0)
+
+    return launch
+
+
+@lru_cache(CACHED_KERNELS)
+def _compile(
+    function: Callable[..., None], kinds: tuple, constants: tuple
+) -> tuple[llvm.ExecutionEngine, ctypes.c_void_p, struct.Struct]:
+    """The owner of the code, its entry point, and the format of the record that it takes."""
+    with _llvm_lock:
+        module = llvm.parse_assembly(str(_trace(function, kinds, dict(constants))))
+        machine = _host().create_target_machine(
+            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
+        )
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        code = llvm.create_mcjit_compiler(module, machine)
+        code.finalize_object()
+        entry = ctypes.c_void_p(code.get_function_address(function.__name__))
+    return code, entry, struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+
+
+def _trace(function: Callable[..., None], kinds: tuple, constants: dict[str, Any]) -> ir.Module:
+    module = ir.Module()
+    module.triple = llvm.get_process_triple()
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [ADDRESS]), function.__name__)
+    builder = ir.IRBuilder(entry.append_basic_block())
+
+    def argument(position: int, kind: str | type) -> Array | Value | None:
+        word = builder.gep(entry.args[0], [INT(position)], source_etype=INT)
+        if isinstance(kind, str):
+            return Array(builder, builder.load(word, typ=ADDRESS), kind)
+        if kind is float:
+            number = builder.fptrunc(builder.load(word, typ=ir.DoubleType()), values.FLOAT)
+            return Value(builder, values.splat(builder, number))
+        return None if kind is type(None) else Value(builder, builder.load(word, typ=INT))
+
+    function(Program(builder), *map(argument, range(len(kinds)), kinds), **constants)
+    builder.ret_void()
+    return module
+
+
+@cache
+def _host() -> llvm.Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple())
