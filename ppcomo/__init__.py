@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppcomo.arch.como import COMO
+    from ppcomo.arch.expansion import expand
+    from ppcomo.deploy.predictor import Predictor
     from ppcomo.errors import UserError
     from ppcomo.models import build_model, list_models, register_model
     from ppcomo.weights import load_weights, save_weights
@@ -12,8 +14,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "COMO",
+    "Predictor",
     "UserError",
     "build_model",
+    "expand",
     "list_models",
     "load_weights",
     "register_model",
@@ -22,8 +26,10 @@ __all__ = [
 
 _HOMES = {
     "COMO": "arch.como",
+    "Predictor": "deploy.predictor",
     "UserError": "errors",
     "build_model": "models",
+    "expand": "arch.expansion",
     "list_models": "models",
     "load_weights": "weights",
     "register_model": "models",
@@ -32,6 +38,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plugin":
+        return importlib.import_module("ppcomo.plugin")
     if name not in _HOMES:
         raise AttributeError(f"module 'ppcomo' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ppcomo.{_HOMES[name]}"), name)

@@ -1,4 +1,4 @@
-"""The user's mistakes, which the command line shows without a traceback."""
+"""The failures that the command line shows without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """A mistake in a config, an argument or an input file. The message names the cause."""
+
+
+class RunError(RuntimeError):
+    """Work that could not be finished, for a reason that the message gives in full."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -20,6 +20,10 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 Plain = TypeVar("Plain", bound=PlainOptions)
 
 
+class WrongBackend(UserError):
+    pass
+
+
 @dataclass(frozen=True)
 class Model:
     options: type[Options]
@@ -85,7 +89,7 @@ def build_model(name: str, *, backend: str = "paddle", **options: Any) -> Any:
     if isinstance(model, dict):
         model = framework(backend).build(model)
     elif (made_for := framework_name(model)) != backend:
-        raise UserError(f"{name} is a {made_for} model, but the backend is {backend}")
+        raise WrongBackend(f"{name} is a {made_for} model, but the backend is {backend}")
     model.ppcomo_network = {"name": name, **checked.identity()}
     return model
 

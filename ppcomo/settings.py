@@ -1,7 +1,9 @@
 """The base of everything that a config can set, and the wording of its errors."""
 
+import os
 import reprlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -26,6 +28,14 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _absolute(value: Any) -> Path:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Path) or value == "":
+        raise ValueError(f"should be a path, not {value!r}")
+    return Path(os.path.abspath(Path(str(value)).expanduser()))  # noqa: PTH100 (keeps links)
+
+
+Location = Annotated[Path, BeforeValidator(_absolute)]
+"""A path, made absolute so that a saved config means the same from any folder."""
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]

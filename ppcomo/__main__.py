@@ -1,0 +1,5 @@
+import sys
+
+from ppcomo.cli import main
+
+sys.exit(main())

@@ -1,0 +1,126 @@
+"""Training and prediction in Paddle: on the tuned CPU kernels where they run, else stock."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional as F
+
+from ppcomo import onednn
+from ppcomo.backends.base import Backend
+from ppcomo.backends.paddle_optimizers import StockOptimizer, TunedMomentum
+from ppcomo.config import Config
+from ppcomo.engine.optimizers import Momentum
+from ppcomo.errors import UserError
+from ppcomo.models import build_model
+from ppcomo.weights.layout import Arrays
+
+
+class PaddleBackend(Backend):
+    def __init__(self, config: Config, threads: int) -> None:
+        has_gpu = paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+        super().__init__(config, has_gpu=has_gpu)
+        if config.Global.to_static:
+            raise UserError("Global.to_static is for the torch backend; Paddle trains eagerly here")
+        self._why_stock = self._choose_kernels()
+        paddle.set_device("gpu" if self.on_gpu else "cpu")
+        if self.on_gpu:
+            paddle.set_flags({"FLAGS_cudnn_exhaustive_search": True})
+        paddle.base.core.set_num_threads(threads)
+        if not self._why_stock:
+            onednn.set_threads(threads)
+        self._tuned: dict[bool, onednn.TunedNetwork] = {}
+        paddle.seed(config.Global.seed)
+        self.model = build_model(**config.model_options())
+
+    def _choose_kernels(self) -> str | None:
+        """Why stock Paddle has to run, if it does."""
+        if self.on_gpu:
+            return "the tuned ones are for CPUs"
+        wanted = self.config.Global.tuned_kernels
+        reason = onednn.unavailable_reason() if wanted else "Global.tuned_kernels is off"
+        if self.config.AMP.use_amp and (reason or not onednn.supports_bf16()):
+            raise UserError(
+                "AMP on a CPU needs the tuned kernels and a processor with bfloat16 "
+                f"({reason or 'this one lacks it'}); set -o AMP.use_amp=false"
+            )
+        return reason
+
+    def describe(self) -> str:
+        kernels = f"stock kernels ({self._why_stock})"
+        if not self._why_stock:
+            kernels = f"tuned kernels ({onednn.describe()})"
+        return f"Paddle {paddle.__version__} on the {paddle.get_device()}: {kernels}"
+
+    def predict(self, images: np.ndarray) -> np.ndarray:
+        with paddle.no_grad():
+            return self._forward(self.scored_model, images, training=False).numpy()
+
+    def _forward(self, model: nn.Layer, images: np.ndarray, *, training: bool) -> Tensor:
+        if model.training != training:
+            model.train() if training else model.eval()
+        precision = self.config.AMP.precision(training=training)
+        if not self._why_stock:
+            if training not in self._tuned:
+                self._tuned[training] = onednn.TunedNetwork(model, precision)
+            logits = self._tuned[training](images)
+        elif precision == "float32":
+            logits = model(self._upload(images))
+        else:
+            with paddle.amp.auto_cast(dtype=precision, use_promote=self.config.AMP.use_promote):
+                logits = model(self._upload(images)).astype("float32")
+        self._check_logits(logits.shape, len(images))
+        return logits
+
+    def _upload(self, images: np.ndarray) -> Tensor:
+        return paddle.to_tensor(images.transpose(0, 2, 3, 1)).transpose([0, 3, 1, 2])
+
+    def _seed(self, seed: int) -> None:
+        paddle.seed(seed)
+
+    def _create_optimizer(self) -> None:
+        settings, amp = self.config.Optimizer, self.config.AMP
+        assert settings is not None
+        parameters = {k: p for k, p in self.model.named_parameters() if not p.stop_gradient}
+        self._scaler = paddle.amp.GradScaler(
+            enable=amp.precision(training=True) == "float16",
+            init_loss_scaling=amp.scale_loss,
+            use_dynamic_loss_scaling=amp.use_dynamic_loss_scaling,
+        )
+        self._optimizer: TunedMomentum | StockOptimizer
+        if isinstance(settings, Momentum) and not self._why_stock:
+            self._optimizer = TunedMomentum(settings, parameters)
+        else:
+            self._optimizer = StockOptimizer(settings, parameters, self._scaler)
+
+    def _backpropagate(self, images: np.ndarray, targets: np.ndarray) -> Tensor:
+        logits = self._forward(self.model, images, training=True)
+        loss = -(paddle.to_tensor(targets) * F.log_softmax(logits)).sum()
+        self._scaler.scale(loss).backward()
+        return logits.detach()
+
+    def _update(self, lr: float) -> None:
+        self._optimizer.step(lr)
+        self._tuned.pop(False, None)  # Evaluation's folded weights are out of date.
+
+    def _blend(self, decay: float) -> None:
+        averages, currents = (m.state_dict().values() for m in (self.scored_model, self.model))
+        with paddle.no_grad():
+            for average, current in zip(averages, currents, strict=True):
+                if paddle.is_floating_point(average):
+                    average.scale_(decay).add_(current.scale(1 - decay))
+
+    def _fetch(self, tensor: Any) -> np.ndarray:
+        return tensor.numpy()
+
+    def _optimizer_state(self) -> Arrays:
+        state = self._optimizer.state()
+        if self._scaler.is_enable():
+            state["loss_scale"] = np.asarray(self._scaler.state_dict()["scale"])
+        return state
+
+    def _set_optimizer_state(self, state: Arrays) -> None:
+        if (scale := state.pop("loss_scale", None)) is not None:
+            self._scaler.set_init_loss_scaling(scale.item())
+        self._optimizer.set_state(state)

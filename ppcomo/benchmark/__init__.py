@@ -1,0 +1,1 @@
+"""`ppcomo benchmark`. Each module in `suites/` is a suite, whose `run(request)` returns a table."""

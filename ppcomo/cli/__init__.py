@@ -1,0 +1,83 @@
+"""The command line. Each module in `commands/` is a command with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import importlib.util
+import logging
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppcomo import __version__, process
+from ppcomo.cli import commands
+from ppcomo.errors import RunError, UserError
+from ppcomo.logs import logging_to_console
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 2 the user's mistake, 1 anything else."""
+    args = _parser().parse_args(argv)
+    process.tune()
+    # Paddle's import gives the root logger a handler, which would repeat every line.
+    logging.getLogger("ppcomo").propagate = False
+    try:
+        with logging_to_console():
+            for path in [*args.early_imports, *args.imports]:
+                _import_file(path)
+            return args.run(args) or 0
+    except KeyboardInterrupt:
+        return _fail("interrupted", 1)
+    except UserError as error:
+        return _fail(error, 2)
+    except (PermissionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else error, 2)
+    except (RunError, OSError) as error:
+        return _fail(error, 1)
+    except ModuleNotFoundError as error:
+        advice = "In a checkout, run `make install`, then `source .venv/bin/activate`."
+        return _fail(f"this Python ({sys.executable}) lacks {error.name}. {advice}", 2)
+
+
+def _fail(message: object, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "ppcomo", description="Train, evaluate and deploy COMO (COnvolutional MaxOut) networks."
+    )
+    parser.add_argument("--version", action="version", version=f"ppcomo {__version__}")
+    _add_import_option(parser, "early_imports")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = subparsers.add_parser(found.name, help=summary, description=module.__doc__)
+        _add_import_option(command, "imports")
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _add_import_option(parser: argparse.ArgumentParser, destination: str) -> None:
+    parser.add_argument(
+        "--import",
+        dest=destination,
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a Python file that registers your own models, data sets or transforms",
+    )
+
+
+def _import_file(path: Path) -> None:
+    spec = importlib.util.spec_from_file_location(f"ppcomo_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"--import {path}: no such Python file")
+    process.thread_count()  # Before the file imports Paddle.
+    sys.path.append(str(path.parent))
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)

@@ -1,0 +1,46 @@
+"""Time ppcomo beside its peers on this machine. Run it while nothing else does."""
+
+import importlib
+import pkgutil
+from argparse import ArgumentParser, Namespace
+
+from ppcomo.benchmark import suites
+from ppcomo.cli.arguments import add_overrides, positive
+from ppcomo.errors import UserError, suggest
+
+SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+DEFAULT_SUITES = ["training", "evaluation", "input", "startup"]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)}; by default {', '.join(DEFAULT_SUITES)}",
+    )
+    for option, kind, text in [
+        ("--models", str, "such as ResNet50_COMO"),
+        ("--sizes", positive, "of the images, in pixels"),
+        ("--batches", positive, "batch sizes"),
+        ("--peers", str, "only these of a suite's peers"),
+    ]:
+        parser.add_argument(option, nargs="+", type=kind, default=[], help=text)
+    parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16", "int8"], default=[])
+    parser.add_argument("--rounds", type=positive, default=3, help="turns for each contender")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a turn")
+    add_overrides(parser, example="Arch.width=24")
+
+
+def run(args: Namespace) -> None:
+    from ppcomo.benchmark.machine import describe_machine
+    from ppcomo.benchmark.timing import Request
+
+    for name in args.suites:
+        if name not in SUITES:
+            raise UserError(f"{name} is not a suite. {suggest(name, SUITES)}")
+    request = Request(**{field: getattr(args, field) for field in Request.__dataclass_fields__})
+    print(describe_machine(), flush=True)
+    for name in args.suites or DEFAULT_SUITES:
+        suite = importlib.import_module(f"{suites.__name__}.{name}")
+        print(f"\n## {suite.__doc__}\n\n{suite.run(request)}", flush=True)

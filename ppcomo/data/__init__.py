@@ -1,0 +1,1 @@
+"""Data sets, transforms and batches: numpy in, numpy out."""

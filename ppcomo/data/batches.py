@@ -1,0 +1,182 @@
+"""A data set as batches: decoded, transformed and made ahead of the step that needs them."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from ppcomo.data.draws import Draws
+from ppcomo.data.images import UnreadableImage, read_image
+from ppcomo.data.source import Dataset
+from ppcomo.data.transform import apply_transforms
+from ppcomo.errors import UserError
+
+if TYPE_CHECKING:
+    from ppcomo.config.schema import Split
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+SMALL_IMAGE_BYTES = 128 * 128 * 3
+"""Up to this size, decoded files are kept in memory and transformed together."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: np.ndarray
+    """float32 NCHW, as a view of NHWC memory, which the fast kernels of both frameworks want."""
+    targets: np.ndarray
+    """Each image's share of each class: one-hot, unless images were mixed."""
+    indices: np.ndarray
+    """The images' places in the data set."""
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.targets.argmax(axis=1)
+
+
+def map_ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Generator[B, None, None]:
+    """`map`, with a bounded number of results made ahead by threads.
+
+    Decoding and resizing release the interpreter lock, and threads need no shared memory and
+    can't be left behind.
+    """
+    if not workers:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(workers, "loader")
+    pending: deque[Future[B]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Batches:
+    """The batches of one split. Each depends only on the seed, the epoch and its position."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        split: "Split",
+        class_num: int,
+        *,
+        training: bool,
+        seed: int = 0,
+        batches_per_step: int = 1,
+    ) -> None:
+        self.dataset = dataset
+        self.split = split
+        self.class_num = class_num
+        self.seed = seed
+        self.shuffle = training and split.sampler.shuffle
+        self.skipped: dict[int, str] = {}
+        """Why each unreadable image was left out, under `skip_unreadable`."""
+        self._cache: dict[int, np.ndarray] = {}
+        self._cache_room = split.loader.cache_mb * 2**20
+        self._cache_lock = threading.Lock()
+
+        self.step_size = split.sampler.batch_size * batches_per_step
+        size, count = self.step_size, len(dataset)
+        self._bounds = [*range(0, count, size), count]
+        if training and count > size and (rest := count % size):
+            if split.sampler.drop_last:
+                del self._bounds[-1]
+            elif rest == 1:  # Batch norm needs two images, so a lone one joins the batch before.
+                del self._bounds[-2]
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def epoch(self, epoch: int = 0, start: int = 0) -> Generator[Batch, None, None]:
+        """The epoch's batches from position `start`. One is empty if all its images are skipped."""
+        order = np.arange(len(self.dataset))
+        if self.shuffle:
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
+
+        def make(position: int) -> Batch:
+            indices = order[self._bounds[position] : self._bounds[position + 1]]
+            return self._batch(indices, epoch, position)
+
+        return map_ahead(make, range(start, len(self)), self.split.loader.num_workers)
+
+    def _batch(self, indices: np.ndarray, epoch: int, position: int) -> Batch:
+        if isinstance(self.dataset.images, np.ndarray):
+            images = self._transform(self.dataset.images[indices], indices, epoch)
+        else:
+            images, indices = self._from_files(indices, epoch)
+        targets = np.zeros((len(indices), self.class_num), np.float32)
+        targets[np.arange(len(indices)), self.dataset.labels[indices]] = 1
+        for number, mix in enumerate(self.split.dataset.batch_transform_ops, start=1):
+            random = np.random.default_rng([self.seed, epoch, position, number])
+            images, targets = mix(images, targets, random)
+        return Batch(np.ascontiguousarray(images).transpose(0, 3, 1, 2), targets, indices)
+
+    def _transform(self, images: np.ndarray, indices: np.ndarray, epoch: int) -> np.ndarray:
+        draws = Draws.of(self.seed, epoch, indices)
+        try:
+            return apply_transforms(self.split.dataset.transform_ops or (), images, draws)
+        except UserError as error:
+            raise UserError(f"{self.dataset.locate(indices[0])}: {error}") from None
+
+    def _from_files(self, indices: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The transformed images, and the indices of those that could be read."""
+        images = np.empty((0, 0, 0, 3), np.float32)
+        filled = np.zeros(len(indices), bool)
+        for rows, group in self._decoded_groups(indices):
+            done = self._transform(group, indices[rows], epoch)
+            if len(rows) == len(indices):
+                return done, indices
+            if not filled.any():
+                images = np.empty((len(indices), *done.shape[1:]), np.float32)
+            elif done.shape[1:] != images.shape[1:]:
+                raise UserError(
+                    f"{self.dataset.locate(indices[rows[0]])}: the transforms leave images of "
+                    "different sizes; add ResizeImage and CropImage to transform_ops"
+                )
+            images[rows], filled[rows] = done, True
+        if filled.all() or not filled.any():
+            return images, indices[filled]
+        return images[filled], indices[filled]
+
+    def _decoded_groups(self, indices: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Rows of the batch with their pixels: large images singly, small ones by size."""
+        small: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)
+        for row, index in enumerate(indices.tolist()):
+            if (image := self._cache.get(index)) is None and (image := self._read(index)) is None:
+                continue
+            if image.nbytes > SMALL_IMAGE_BYTES:
+                yield [row], image[None]
+            else:
+                small[image.shape][row] = image
+        for shape, group in small.items():
+            yield list(group), np.concatenate(list(group.values())).reshape(-1, *shape)
+
+    def _read(self, index: int) -> np.ndarray | None:
+        try:
+            image = read_image(str(self.dataset.images[index]))
+        except UnreadableImage as error:
+            if not self.split.loader.skip_unreadable:
+                raise UnreadableImage(
+                    f"{error}\n`ppcomo check` lists all such files. Mend or remove them, or set "
+                    "skip_unreadable=true in DataLoader.Train.loader and DataLoader.Eval.loader."
+                ) from None
+            self.skipped[index] = str(error)
+            return None
+        with self._cache_lock:
+            if image.nbytes <= min(SMALL_IMAGE_BYTES, self._cache_room):
+                self._cache[index] = image
+                self._cache_room -= image.nbytes
+        return image

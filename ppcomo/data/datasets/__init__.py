@@ -1,0 +1,1 @@
+"""The readers of data sets. Each module here registers its own."""

@@ -1,0 +1,40 @@
+"""Random numbers that depend only on the seed, the epoch and the image.
+
+So a run is the same whatever the number of workers, and wherever it was stopped and resumed.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def _scramble(keys: np.ndarray) -> np.ndarray:
+    """SplitMix64. numpy's generators can't give one stream an image for a whole batch at once."""
+    keys = keys + np.uint64(0x9E3779B97F4A7C15)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
+
+
+@dataclass
+class Draws:
+    """One stream of random numbers for each image of a batch; every call draws one from each."""
+
+    keys: np.ndarray
+
+    @classmethod
+    def of(cls, seed: int, epoch: int, indices: np.ndarray) -> "Draws":
+        base = _scramble(np.array([seed << 32 | epoch], np.uint64))
+        return cls(base ^ indices.astype(np.uint64))
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> np.ndarray:
+        self.keys = _scramble(self.keys)
+        return low + (high - low) * 2.0**-53 * (self.keys >> np.uint64(11))
+
+    def below(self, limit: int) -> np.ndarray:
+        return (self.uniform() * limit).astype(np.intp)
+
+    def generators(self) -> list[np.random.Generator]:
+        """A full generator for each image, for transforms that go image by image."""
+        self.keys = _scramble(self.keys)
+        return [np.random.default_rng(key) for key in self.keys.tolist()]

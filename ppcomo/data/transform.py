@@ -1,0 +1,69 @@
+"""What a transform is. The transforms themselves are in `transforms/`."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from ppcomo.blueprints.options import SMALL_IMAGE
+from ppcomo.components import Component, Components
+from ppcomo.data.draws import Draws
+from ppcomo.settings import Count
+
+TRANSFORMS = Components("transform", "ppcomo.data.transforms")
+BATCH_TRANSFORMS = Components("batch transform", "ppcomo.data.transforms")
+
+WidthHeight = Annotated[
+    tuple[Count, Count],
+    BeforeValidator(lambda size: size if isinstance(size, list | tuple) else (size, size)),
+]
+"""One number for a square, or PaddleClas's order of two."""
+
+
+class Transform(Component):
+    """Maps images of one size, N x height x width x 3, to new ones. It never writes to its input.
+
+    Define `__call__` to treat them all at once, or else `apply` to treat one.
+    """
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        return np.stack(list(map(self.apply, images, draws.generators())))
+
+    def apply(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        raise NotImplementedError
+
+
+class BatchTransform(Component):
+    """Mixes a finished batch, N x height x width x 3, and its soft labels, N x classes."""
+
+    def __call__(
+        self, images: np.ndarray, targets: np.ndarray, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        raise NotImplementedError
+
+
+def apply_transforms(
+    transforms: Iterable[Transform], images: np.ndarray, draws: Draws
+) -> np.ndarray:
+    for transform in transforms:
+        images = transform(images, draws)
+    return images.astype(np.float32, copy=False)
+
+
+def default_transforms(height: int, width: int, *, training: bool) -> list[dict[str, Any]]:
+    """CIFAR's usual augmentation for small images, and ImageNet's for large ones."""
+    side, size = max(height, width), {"size": [width, height]}
+    ops: dict[str, Any]
+    if side <= SMALL_IMAGE:
+        ops = {"ResizeImage": {"resize_short": side}, "CropImage": size}
+        if training:
+            ops |= {"Pad_paddle_vision": {"padding": side // 8}, "RandCropImageV2": size}
+    elif training:
+        ops = {"RandCropImage": size}
+    else:
+        ops = {"ResizeImage": {"resize_short": round(side * 256 / 224)}, "CropImage": size}
+    if training:
+        ops["RandFlipImage"] = {}
+    ops = {"DecodeImage": {}, **ops, "NormalizeImage": {}}
+    return [{name: settings} for name, settings in ops.items()]

@@ -1,0 +1,1 @@
+"""The transforms, under PaddleClas's names. Each module here registers its own."""

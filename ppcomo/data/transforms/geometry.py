@@ -1,0 +1,162 @@
+"""Resizing, cropping, padding and flipping."""
+
+import math
+from typing import Literal
+
+import cv2
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+from pydantic import PositiveFloat, model_validator
+
+from ppcomo.data.draws import Draws
+from ppcomo.data.transform import TRANSFORMS, Transform, WidthHeight
+from ppcomo.errors import UserError
+from ppcomo.settings import Count, Fraction, Whole, key_error
+
+MAX_RESIZED_PIXELS = 2**27
+_FILTERS: dict[str, dict[str, int]] = {
+    "cv2": {
+        "nearest": cv2.INTER_NEAREST,
+        "bilinear": cv2.INTER_LINEAR,
+        "bicubic": cv2.INTER_CUBIC,
+        "lanczos": cv2.INTER_LANCZOS4,
+        "area": cv2.INTER_AREA,
+    },
+    "pil": {member.name.lower(): member for member in Image.Resampling},
+}
+
+
+class _Resampling(Transform):
+    interpolation: str = "bilinear"
+    backend: Literal["cv2", "pil"] = "cv2"
+
+    @model_validator(mode="after")
+    def _known_filter(self) -> "_Resampling":
+        if self.interpolation not in (known := _FILTERS[self.backend]):
+            raise key_error("interpolation", f"should be one of: {', '.join(known)}")
+        return self
+
+    def resize(self, image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        if size[0] * size[1] > MAX_RESIZED_PIXELS:
+            raise UserError(f"{self.name} would make {size[0]} x {size[1]} pixels, too many")
+        resample = _FILTERS[self.backend][self.interpolation]
+        if self.backend == "pil":
+            return np.asarray(Image.fromarray(image).resize(size, resample))
+        return cv2.resize(image, size, interpolation=resample)
+
+
+@TRANSFORMS.register
+class ResizeImage(_Resampling):
+    """To `size`, or in proportion so that the short side is `resize_short`."""
+
+    size: WidthHeight | None = None
+    resize_short: Count | None = None
+
+    @model_validator(mode="after")
+    def _one_target(self) -> "ResizeImage":
+        if (self.size is None) == (self.resize_short is None):
+            raise ValueError("needs either `size` or `resize_short` for ResizeImage")
+        return self
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        _, height, width, _ = images.shape
+        factor = (self.resize_short or 1) / min(height, width)
+        size = self.size or (round(width * factor), round(height * factor))
+        if size == (width, height):
+            return images
+        return np.stack([self.resize(image, size) for image in images])
+
+
+@TRANSFORMS.register
+class RandCropImage(_Resampling):
+    """A patch of random area (`scale`) and aspect (`ratio`), resized to `size`."""
+
+    size: WidthHeight
+    scale: tuple[Fraction, Fraction] = (0.08, 1.0)
+    ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    use_log_aspect: bool = False
+
+    def apply(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        height, width, _ = image.shape
+        shape, extent, down, across = random.random(4).tolist()
+        low, high = self.ratio
+        aspect = low * (high / low) ** shape if self.use_log_aspect else low + (high - low) * shape
+        largest = min(width / height / aspect, height / width * aspect)
+        low, high = (min(share, largest) for share in self.scale)
+        area = width * height * (low + (high - low) * extent)
+        columns = max(1, int(math.sqrt(area * aspect)))
+        rows = max(1, int(math.sqrt(area / aspect)))
+        top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+        return self.resize(image[top : top + rows, left : left + columns], self.size)
+
+
+class _Crop(Transform):
+    size: WidthHeight
+
+    def margins(self, images: np.ndarray) -> tuple[int, int]:
+        """The rows and columns that the crop leaves out."""
+        _, height, width, _ = images.shape
+        if width < self.size[0] or height < self.size[1]:
+            raise UserError(
+                f"{self.name} can't cut {self.size[0]} x {self.size[1]} pixels out of "
+                f"{width} x {height}; put ResizeImage before it"
+            )
+        return height - self.size[1], width - self.size[0]
+
+
+@TRANSFORMS.register
+class CropImage(_Crop):
+    """The central `size` pixels."""
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        top, left = (margin // 2 for margin in self.margins(images))
+        return images[:, top : top + self.size[1], left : left + self.size[0]]
+
+
+@TRANSFORMS.register
+class RandCropImageV2(_Crop):
+    """`size` pixels from a random place."""
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        tops, lefts = (draws.below(margin + 1) for margin in self.margins(images))
+        windows = sliding_window_view(images, (1, self.size[1], self.size[0], 3))
+        return windows[np.arange(len(images)), tops, lefts, 0, 0]
+
+
+@TRANSFORMS.register
+class Pad_paddle_vision(Transform):
+    """`padding` more pixels on every side."""
+
+    padding: Whole
+    fill: Whole = 0
+    padding_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        count, height, width, _ = images.shape
+        pad = self.padding
+        if self.padding_mode != "constant":
+            return np.pad(images, [(0, 0), (pad, pad), (pad, pad), (0, 0)], self.padding_mode)
+        padded = np.full((count, height + 2 * pad, width + 2 * pad, 3), self.fill, images.dtype)
+        padded[:, pad : pad + height, pad : pad + width] = images
+        return padded
+
+
+@TRANSFORMS.register
+class RandFlipImage(Transform):
+    """Flips half of the images: `flip_code` 1 left to right, 0 upside down, -1 both."""
+
+    flip_code: Literal[1, 0, -1] = 1
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        if not (chosen := draws.uniform() < 0.5).any():
+            return images
+        flipped = images[chosen] if self.flip_code == 1 else images[chosen, ::-1]
+        if self.flip_code != 0:
+            # As one tall picture: numpy is slow to reverse pixels of three bytes.
+            flipped = cv2.flip(flipped.reshape(-1, *images.shape[2:]), 1).reshape(flipped.shape)
+        if chosen.all():
+            return flipped
+        images = images.copy()
+        images[chosen] = flipped
+        return images

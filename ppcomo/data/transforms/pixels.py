@@ -1,0 +1,60 @@
+"""From bytes to the numbers that a network reads."""
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveFloat, field_validator
+
+from ppcomo.data.draws import Draws
+from ppcomo.data.transform import TRANSFORMS, Transform
+
+
+@TRANSFORMS.register
+class DecodeImage(Transform):
+    """Images always arrive decoded, as RGB; `to_rgb: false` turns them to BGR."""
+
+    to_rgb: bool = True
+    channel_first: Literal[False] = False
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        return images if self.to_rgb else images[..., ::-1]
+
+
+@TRANSFORMS.register
+class NormalizeImage(Transform):
+    """(pixel x `scale` - `mean`) / `std`, for each channel."""
+
+    scale: PositiveFloat = 1 / 255
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    order: Literal["", "hwc", "chw"] = ""
+
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _quotient(cls, scale: Any) -> Any:
+        """PaddleClas's configs say `1.0/255.0`."""
+        if not isinstance(scale, str) or "/" not in scale:
+            return scale
+        try:
+            top, bottom = map(float, scale.split("/"))
+            return top / bottom
+        except (ValueError, ZeroDivisionError):
+            raise ValueError(f"should be a number or a quotient like 1/255, not {scale}") from None
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        count, height, width, _ = images.shape
+        # Over whole rows: numpy is slow to broadcast along an axis of three.
+        factors = np.tile(np.divide(self.scale, self.std).astype(np.float32), width)
+        offsets = np.tile(np.divide(self.mean, self.std).astype(np.float32), width)
+        rows = images.astype(np.float32, order="C").reshape(count * height, -1)
+        rows *= factors
+        rows -= offsets
+        return rows.reshape(images.shape)
+
+
+@TRANSFORMS.register
+class ToCHWImage(Transform):
+    """Accepted for PaddleClas's sake: every batch is handed over as NCHW."""
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        return images

@@ -1,0 +1,1 @@
+"""The loop, schedules, metrics and logging. Nothing here imports a framework."""

@@ -1,0 +1,50 @@
+"""Converting a weights file to another format, checked in both frameworks."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from ppcomo.config import Config
+from ppcomo.engine.trained import with_classes_of
+from ppcomo.errors import UserError
+from ppcomo.frameworks import PACKAGES, framework_of, is_installed
+from ppcomo.models import WrongBackend, build_model, network_of
+from ppcomo.weights.agreement import check_agreement
+from ppcomo.weights.formats import format_of, read_weights, write_weights
+from ppcomo.weights.loading import fit_weights
+from ppcomo.weights.record import Record
+
+log = logging.getLogger(__name__)
+
+
+def convert(config: Config, source: Path, target: Path) -> float | None:
+    """Write `target`. Returns the two frameworks' difference, or None if only one could run."""
+    format_of(target)
+    file = read_weights(source)
+    if target.exists() and target.samefile(file.path):
+        raise UserError(f"{target} is the source itself; choose another name")
+    config = with_classes_of(file, config)
+    models = []
+    for backend in filter(is_installed, PACKAGES):
+        try:
+            models.append(build_model(**config.model_options() | {"backend": backend}))
+        except WrongBackend as error:
+            log.info("%s", error)
+    if not models:
+        raise UserError("converting needs Paddle or PyTorch: install the `cpu` or `torch` extra")
+    for model in models:
+        weights = fit_weights(model, file)
+        framework_of(model).set_weights(model, weights)
+
+    difference = None
+    if len(models) == len(PACKAGES):
+        images = np.random.default_rng(0).standard_normal((2, *config.Global.image_shape))
+        difference = check_agreement(models[0], models[1], images.astype(np.float32))
+    record = Record(
+        network=network_of(model),
+        class_names=file.record.class_names,
+        class_num=config.Arch.class_num,
+    )
+    write_weights(target, weights, framework_of(model).como_layers(model), record)
+    return difference

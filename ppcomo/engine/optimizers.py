@@ -1,0 +1,61 @@
+"""The settings of the optimisers. Each backend builds its own from them."""
+
+from typing import Annotated, Literal
+
+from pydantic import model_validator
+
+from ppcomo.components import Component, Components, Named
+from ppcomo.engine.schedules import SCHEDULES, Schedule
+from ppcomo.settings import Amount, Fraction, Settings, key_error
+
+OPTIMIZERS = Components("optimiser", __name__)
+
+
+class Regularizer(Settings):
+    name: Literal["L2"] = "L2"
+    coeff: Amount
+
+
+class Optimizer(Component):
+    lr: Annotated[Schedule, Named(SCHEDULES)]
+    regularizer: Regularizer | None = None
+    weight_decay: Amount | None = None
+    no_weight_decay_name: str = ""
+    one_dim_param_no_weight_decay: bool = False
+
+    @model_validator(mode="after")
+    def _one_decay(self) -> "Optimizer":
+        if self.regularizer and self.weight_decay is not None:
+            raise key_error("weight_decay", "and `regularizer` say the same; set one to null")
+        return self
+
+    def decay_of(self, name: str, dimensions: int) -> float:
+        """The weight decay of one parameter."""
+        if any(part in name for part in self.no_weight_decay_name.split()):
+            return 0.0
+        if self.one_dim_param_no_weight_decay and dimensions == 1:
+            return 0.0
+        return self.regularizer.coeff if self.regularizer else self.weight_decay or 0.0
+
+
+@OPTIMIZERS.register
+class SGD(Optimizer):
+    pass
+
+
+@OPTIMIZERS.register
+class Momentum(Optimizer):
+    momentum: Fraction = 0.9
+    use_nesterov: bool = False
+
+
+@OPTIMIZERS.register
+class Adam(Optimizer):
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: Amount = 1e-8
+
+
+@OPTIMIZERS.register
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the weights directly, apart from the gradient."""

@@ -1,0 +1,98 @@
+"""Weights into and out of a model of either framework. Loading is strict."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppcomo.errors import UserError
+from ppcomo.frameworks import framework_of
+from ppcomo.models import network_of
+from ppcomo.weights.foreign import under_our_names
+from ppcomo.weights.formats import WeightsFile, read_weights, write_weights
+from ppcomo.weights.layout import Arrays, from_torch_layout
+from ppcomo.weights.record import Record
+
+log = logging.getLogger(__name__)
+
+
+def load_weights(model: Any, path: str | Path) -> None:
+    """Load a .pdparams, .pt, .pth or .safetensors file; the suffix may be left out.
+
+    Weights of another network raise UserError and leave the model as it was.
+    """
+    load_file(model, read_weights(path))
+
+
+def save_weights(model: Any, path: str | Path) -> None:
+    """Write the model's weights in the format that the suffix names."""
+    framework = framework_of(model)
+    weights, record = framework.get_weights(model), Record(network=network_of(model))
+    write_weights(Path(path).expanduser(), weights, framework.como_layers(model), record)
+
+
+def load_file(model: Any, file: WeightsFile, *, allow_new_head: bool = False) -> None:
+    framework_of(model).set_weights(model, fit_weights(model, file, allow_new_head=allow_new_head))
+
+
+def fit_weights(model: Any, file: WeightsFile, *, allow_new_head: bool = False) -> Arrays:
+    """The file's weights in our names and layout, checked against the model."""
+    framework = framework_of(model)
+    own = framework.get_weights(model)
+    weights = under_our_names(file, own)
+    if file.torch_layout:
+        weights = from_torch_layout(weights, framework.como_layers(model))
+    head = _head_for_other_classes(weights, own) if allow_new_head else {}
+    weights = weights | head
+    problems = _network_differences(file.record.network, network_of(model))
+    if problems := problems + _key_differences(weights, own):
+        name = (network_of(model) or {}).get("name", "the model")
+        raise UserError("\n  ".join([f"{file.path} does not fit {name}:", *problems]))
+    if key := first_not_finite(weights):
+        raise UserError(f"{file.path} is unusable: {key} holds NaN or infinity")
+    if head:
+        log.info("%s is for another number of classes: the body loads, the head is new", file.path)
+    return weights
+
+
+def first_not_finite(weights: Arrays) -> str | None:
+    return next((key for key, array in weights.items() if not np.isfinite(array).all()), None)
+
+
+def _head_for_other_classes(weights: Arrays, own: Arrays) -> Arrays:
+    """The model's last linear layer, if the file's differs from it only in its outputs."""
+    linear = [key for key, array in own.items() if array.ndim == 2 and key.endswith("weight")]
+    if not linear or (given := weights.get(key := linear[-1])) is None:
+        return {}
+    if given.shape == own[key].shape or given.shape[:-1] != own[key].shape[:-1]:
+        return {}
+    return {name: own[name] for name in (key, key.removesuffix("weight") + "bias") if name in own}
+
+
+def _network_differences(saved: dict[str, Any] | None, built: dict[str, Any] | None) -> list[str]:
+    if not saved or not built:
+        return []
+    return [
+        f"it was made with Arch.{key} = {saved[key]}, not {value}"
+        for key, value in built.items()
+        if saved.get(key, value) != value
+    ]
+
+
+def _key_differences(weights: Arrays, own: Arrays) -> list[str]:
+    misshapen = [
+        f"{key} is {list(weights[key].shape)}, not {list(array.shape)}"
+        for key, array in own.items()
+        if key in weights and weights[key].shape != array.shape
+    ]
+    kinds = {
+        "other shapes": misshapen,
+        "missing": [key for key in own if key not in weights],
+        "not in the model": [key for key in weights if key not in own],
+    }
+    return [
+        f"{kind}: {'; '.join(keys[:3])}" + (f"; and {len(keys) - 3} more" if keys[3:] else "")
+        for kind, keys in kinds.items()
+        if keys
+    ]

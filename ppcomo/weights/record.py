@@ -1,0 +1,31 @@
+"""What a weights file says about itself."""
+
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ppcomo.errors import UserError
+
+FORMAT = 1
+
+
+class Record(BaseModel, frozen=True, defer_build=True):
+    """Empty for a file that ppcomo didn't write."""
+
+    format: int = FORMAT
+    network: dict[str, Any] | None = None
+    """The name and the settings that the model was built from."""
+    class_names: list[str] | None = None
+    class_num: int | None = None
+    checkpoint: str | None = None
+    """The mark that the three files of one checkpoint share."""
+
+    @classmethod
+    def parse(cls, text: str | bytes | None, source: object) -> "Record":
+        try:
+            record = cls.model_validate_json(text or "{}")
+        except ValidationError:
+            raise UserError(f"{source} is damaged or cut short") from None
+        if record.format > FORMAT:
+            raise UserError(f"{source} is in format {record.format}; upgrade ppcomo to read it")
+        return record

@@ -1,0 +1,71 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TINY, Result, write_folders
+from hypothesis import settings
+
+from ppcomo.cli import main
+from ppcomo.process import thread_count
+
+thread_count()  # Before a test module imports Paddle, which sets OMP_NUM_THREADS.
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    """Each test works in its own folder, and finds no data set of the user's."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PPCOMO_DATA", str(tmp_path / "data"))
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run `ppcomo ARGUMENT...` in this process. Keyword `o` is a dictionary of overrides."""
+
+    def run(*arguments, o=None):
+        overrides = [word for key, value in (o or {}).items() for word in ("-o", f"{key}={value}")]
+        capfd.readouterr()
+        status = main([*map(str, arguments), *overrides])
+        return Result(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside data that PPCOMO_TEST_DATA names."""
+    folder = os.environ.get("PPCOMO_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs the outside data that PPCOMO_TEST_DATA names")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def cifar100(shared, tmp_path_factory):
+    """A data folder with the first 500 training and 200 test images of the real CIFAR-100."""
+    folder = tmp_path_factory.mktemp("cifar100")
+    unpack = [sys.executable, shared / "cifar100/unpack.py", "python", folder]
+    subprocess.run([*unpack, "--train", "500", "--test", "200"], check=True)
+    return folder
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """Three colour classes in the default data folder, which `helpers.TINY` trains on."""
+    return write_folders(tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A finished run of `helpers.TINY`. Copy it before changing it."""
+    root = tmp_path_factory.mktemp("tiny")
+    places = [
+        f"Global.data_dir={write_folders(root / 'data')}",
+        f"Global.output_dir={root / 'run'}",
+    ]
+    assert main(["train", "-c", str(TINY), "-o", places[0], "-o", places[1]]) == 0
+    return root / "run"
