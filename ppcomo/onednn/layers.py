@@ -15,6 +15,7 @@ from ppcomo.onednn.coverage import pair
 from ppcomo.onednn.kernels.activation import Channels
 from ppcomo.onednn.kernels.pooling import Axis
 from ppcomo.onednn.library import threads
+from ppcomo.onednn.methods import fastest
 from ppcomo.onednn.normalisation import Affine, activate, batch_norm, bias_only
 from ppcomo.onednn.tape import Map, Tape
 
@@ -136,4 +137,4 @@ def _plan(layer: nn.Conv2D, x: Map, epilogue: Epilogue) -> Convolution:
     conv = Convolution(shape, weight_shape, x.data.dtype, *geometry, epilogue)
     if shape[-1] != weight_shape[1] * conv.groups or min(conv.output_shape) < 1:
         raise ValueError(f"a convolution with weights {weight_shape} can't take NHWC {shape}")
-    return conv
+    return fastest(conv, threads())

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from ctypes import CDLL, POINTER, byref, c_float, c_int, c_int64, c_size_t, c_void_p
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,14 @@ DNNL = LIBRARIES / "libdnnl.so.3"
 
 # Constants of oneDNN's C interface, which holds within a major version.
 _CPU = _IN_ORDER = 1
-_ISA_AVX2, _ISA_AVX512_BF16 = 0x7, 0xE7
 _FLOAT32, _FORWARD_TRAINING, _QUERY_SCRATCH_BYTES = 3, 64, 6
+
+
+class Isa(IntEnum):
+    AVX2 = 0x7
+    AVX512 = 0x27
+    AVX512_BF16 = 0xE7
+    AMX = 0xFEF
 
 
 @cache
@@ -28,7 +35,7 @@ def unavailable_reason() -> str | None:
     try:
         if not _version().startswith("3."):
             return f"oneDNN {_version()} is an unknown version"
-        if not _has_isa(_ISA_AVX2):
+        if not has(Isa.AVX2):
             return "the processor has no AVX2"
         openmp()
     except (OSError, RuntimeError) as error:
@@ -38,7 +45,11 @@ def unavailable_reason() -> str | None:
 
 def supports_bf16() -> bool:
     """Whether the processor computes in bfloat16 natively."""
-    return unavailable_reason() is None and _has_isa(_ISA_AVX512_BF16)
+    return unavailable_reason() is None and has(Isa.AVX512_BF16)
+
+
+def has(isa: Isa) -> bool:
+    return dnnl().dnnl_get_effective_cpu_isa() & isa == isa
 
 
 def set_threads(count: int) -> None:
@@ -132,7 +143,3 @@ def _scratch_bytes() -> int:
 
 def _version() -> str:
     return ".".join(map(str, dnnl().dnnl_version().contents))
-
-
-def _has_isa(isa: int) -> bool:
-    return dnnl().dnnl_get_effective_cpu_isa() & isa == isa

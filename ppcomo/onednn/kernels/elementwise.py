@@ -5,6 +5,12 @@ from ppcomo.onednn.kernels.values import Array, Value
 
 
 @kernel
+def copy(k: Program, source: Array, target: Array, size: Value) -> None:
+    for i in k.share_lanes(size):
+        target[i] = source[i]
+
+
+@kernel
 def add_to(k: Program, total: Array, term: Array, size: Value) -> None:
     for i in k.share_lanes(size):
         total[i] += term[i]

@@ -60,6 +60,9 @@ class Program:
     def constant(self, number: float) -> Value:
         return Value(self._builder, VECTOR([float(number)] * LANES))
 
+    def integer(self, number: int) -> Value:
+        return Value(self._builder, INT(number))
+
     def variable(self) -> Variable:
         return Variable(self.constant(0))
 
@@ -80,8 +83,18 @@ class Program:
 
     def share(self, count: Value | int) -> Iterator[Value]:
         """This thread's part of `range(count)`. The parts are fixed, so results repeat exactly."""
-        start, stop = (count * (self.thread + end) // self._threads for end in (0, 1))
-        return self.range(start, stop)
+        return self.range(self.share_start(count), count * (self.thread + 1) // self._threads)
+
+    def share_start(self, count: Value | int) -> Value:
+        return count * self.thread // self._threads
+
+    def strips(self, count: int, size: int) -> Iterator[tuple[Value, int]]:
+        """`range(count)` in pieces of `size` and a rest: the start and the length of each."""
+        rest = count % size
+        for start in self.range(0, count - rest, size):
+            yield start, size
+        if rest:
+            yield self.integer(count - rest), rest
 
     def lanes(self, count: Value | int) -> Iterator[Lanes]:
         """`range(count)`, a vector at a time."""
@@ -94,11 +107,8 @@ class Program:
             yield self._vector_at(index * LANES, count)
 
     def _vector_at(self, start: Value, stop: Value | int) -> Lanes:
-        if isinstance(stop, int) and stop % LANES == 0:
-            return Lanes(start)
-        builder = self._builder
-        left = values.splat(builder, builder.trunc((stop - start).ir, INT32))
-        return Lanes(start, mask=builder.icmp_signed("<", left.type(list(range(LANES))), left))
+        whole = isinstance(stop, int) and stop % LANES == 0
+        return Lanes(start) if whole else Lanes(start).below(stop)
 
     def _ask_openmp(self, name: str) -> Value:
         # The name is ours, so that LLVM links it to oneDNN's runtime and to no other.

@@ -16,7 +16,7 @@ class Axis(NamedTuple):
     kernel: int
     stride: int
     padding: int
-    ceil_mode: bool
+    ceil_mode: bool = False
 
     @property
     def windows(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ def vector_of(element: ir.Type) -> ir.VectorType:
 
 
 BIT, INT32, INT, FLOAT = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BFLOAT = _BFloat()
 ADDRESS, VECTOR, MASK = ir.PointerType(), vector_of(FLOAT), vector_of(BIT)
 ELEMENTS = {
     "uint8": ir.IntType(8),
@@ -103,6 +104,12 @@ class Value:
         """Greater, or NaN: a maximum must not hide that training has diverged."""
         return (self > other) | self.new(self.builder.fcmp_unordered("uno", self.ir, self.ir))
 
+    def plus_pair_products(self, a: Value, b: Value) -> Value:
+        """Adds a0 * b0 + a1 * b1 to each lane, where a lane of `a` or `b` holds two bfloat16."""
+        pairs = (self.builder.bitcast(it.ir, ir.VectorType(BFLOAT, 2 * LANES)) for it in (a, b))
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return self.new(intrinsic(self.builder, name, VECTOR, self.ir, *pairs))
+
     def relu(self) -> Value:
         zero = self.new(self.match(0))
         return zero.where(self < 0, self)
@@ -123,6 +130,12 @@ class Lanes:
         return replace(self, start=self.start * factor, step=self.step * factor)
 
     __radd__ = __add__
+
+    def below(self, stop: Value | int) -> Lanes:
+        """Of consecutive indices, those below `stop`."""
+        builder = self.start.builder
+        left = splat(builder, builder.trunc((stop - self.start).ir, INT32))
+        return replace(self, mask=builder.icmp_signed("<", left.type(list(range(LANES))), left))
 
     def only_if(self, condition: Value) -> Lanes:
         builder = condition.builder
@@ -150,10 +163,28 @@ class Array:
     def __setitem__(self, at: Lanes, value: Value) -> None:
         builder, stored = self.builder, value.ir
         if self.dtype == "bfloat16":
-            stored = builder.bitcast(builder.fptrunc(stored, vector_of(_BFloat())), self._vector)
+            stored = builder.bitcast(builder.fptrunc(stored, vector_of(BFLOAT)), self._vector)
         elif self.dtype == "uint8":
             stored = builder.trunc(builder.fptosi(stored, vector_of(INT32)), self._vector)
         self._store(at, stored)
+
+    def broadcast(self, index: Value) -> Value:
+        """One number of a float32 array, in every lane."""
+        pointer = self.builder.gep(self.address, [index.ir], source_etype=FLOAT)
+        return Value(self.builder, splat(self.builder, self.builder.load(pointer, typ=FLOAT)))
+
+    def prefetch(self, index: Value) -> None:
+        """Start to bring a number's cache line near. `index` may lie beyond the array."""
+        read, second_level, data = INT32(0), INT32(2), INT32(1)
+        address = self.after(index).address
+        intrinsic(
+            self.builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data
+        )
+
+    def after(self, count: Value) -> Array:
+        """The array without its first `count` numbers."""
+        address = self.builder.gep(self.address, [count.ir], source_etype=ELEMENTS[self.dtype])
+        return replace(self, address=address)
 
     def accumulate(self, at: Lanes, value: Value) -> None:
         """Add to a float64 array, in its own precision."""
@@ -161,23 +192,40 @@ class Array:
             at, self.builder.fadd(self._load(at), self.builder.fpext(value.ir, self._vector))
         )
 
+    def records(self, at: Lanes, fields: int) -> list[Value]:
+        """Takes the array as records of `fields` numbers, and reads one vector for each field."""
+        stored = [self[span] for span in _spans(at, fields)]
+        return [_pick(stored, range(field, fields * LANES, fields)) for field in range(fields)]
+
+    def set_records(self, at: Lanes, fields: list[Value]) -> None:
+        order = [field * LANES + lane for lane in range(LANES) for field in range(len(fields))]
+        for index, span in enumerate(_spans(at, len(fields))):
+            self[span] = _pick(fields, order[index * LANES :][:LANES])
+
     @property
     def _vector(self) -> ir.VectorType:
         return vector_of(ELEMENTS[self.dtype])
 
     def _load(self, at: Lanes) -> ir.Value:
-        name = "load" if at.step == 1 else "gather"
-        return self._access(name, self._vector, *self._place(at), self._vector(None))
+        kind = "load" if at.step == 1 else "gather"
+        return self._access(kind, self._vector, *self._place(at), self._vector(None))
 
     def _store(self, at: Lanes, stored: ir.Value) -> None:
-        self._access(
-            "store" if at.step == 1 else "scatter", ir.VoidType(), stored, *self._place(at)
-        )
+        """Steps over lanes by masking, which is far faster than a scatter."""
+        pointer, alignment, mask = self._place(replace(at, step=1))
+        if at.step > 1:
+            order = [LANES if i % at.step else i // at.step for i in range(at.step * LANES)]
+            spread = ir.VectorType(INT32, len(order))(order)
+            stored = self.builder.shuffle_vector(stored, self._vector(None), spread)
+            mask = self.builder.shuffle_vector(mask, MASK(None), spread)
+        self._access("store", stored.type, stored, pointer, alignment, mask)
 
-    def _access(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        pointer = "p0" if name in ("load", "store") else f"v{LANES}p0"
-        types = f"v{LANES}{ELEMENTS[self.dtype].intrinsic_name}.{pointer}"
-        return intrinsic(self.builder, f"llvm.masked.{name}.{types}", result, *arguments)
+    def _access(self, kind: str, vector: ir.VectorType, *arguments: ir.Value) -> ir.Value:
+        pointer = f"v{LANES}p0" if kind == "gather" else "p0"
+        name = f"llvm.masked.{kind}.v{vector.count}{vector.element.intrinsic_name}.{pointer}"
+        return intrinsic(
+            self.builder, name, ir.VoidType() if kind == "store" else vector, *arguments
+        )
 
     def _place(self, at: Lanes) -> tuple[ir.Value, ir.Value, ir.Value]:
         """The pointer (one a lane, if they are apart), alignment and mask of an access."""
@@ -188,3 +236,20 @@ class Array:
             pointer = builder.gep(pointer, [offsets], source_etype=element)
             pointer.type = vector_of(ADDRESS)
         return pointer, INT32(1), at.mask or MASK([1] * LANES)
+
+
+def _spans(at: Lanes, fields: int) -> Iterator[Lanes]:
+    """The consecutive vectors that hold the records `at`."""
+    for first in range(0, fields * LANES, LANES):
+        owners = vector_of(INT32)([(first + lane) // fields for lane in range(LANES)])
+        mask = at.mask and at.start.builder.shuffle_vector(at.mask, at.mask, owners)
+        yield Lanes(at.start * fields + first, mask=mask)
+
+
+def _pick(vectors: list[Value], indices: Sequence[int]) -> Value:
+    """A vector of the numbers at `indices` in `vectors`, laid end to end."""
+    picked = VECTOR(ir.Undefined)
+    for source, vector in enumerate(vectors):
+        lanes = [LANES + i % LANES if i // LANES == source else n for n, i in enumerate(indices)]
+        picked = vector.builder.shuffle_vector(picked, vector.ir, vector_of(INT32)(lanes))
+    return vectors[0].new(picked)

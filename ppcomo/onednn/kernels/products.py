@@ -1,0 +1,78 @@
+"""Products of small matrices that lie in one thread's cache.
+
+bfloat16 matrices hold two steps of the summed axis side by side in each 32-bit word, which is how
+the processor multiplies them. Strides count words.
+"""
+
+from dataclasses import replace
+from math import ceil
+from typing import NamedTuple
+
+from ppcomo.onednn.kernels.jit import Program
+from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+from ppcomo.onednn.library import Isa, has
+
+
+class Operand(NamedTuple):
+    array: Array
+    row_stride: int
+    column_stride: int = 1
+
+
+def per_word(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else 1
+
+
+def panel_width(channels: int) -> int:
+    """How many columns to multiply at a time: as many as the registers hold, in equal panels."""
+    vectors, most = ceil(channels / LANES), 4 if has(Isa.AVX512) else 1
+    return LANES * ceil(vectors / ceil(vectors / most))
+
+
+def padded(channels: int) -> int:
+    """`channels`, rounded up to whole panels."""
+    return ceil(channels / panel_width(channels)) * panel_width(channels)
+
+
+def strip_height(columns: int) -> int:
+    """How many rows to multiply at a time."""
+    return 8 if has(Isa.AVX512) and columns < 4 * LANES else 6
+
+
+def multiply_strip(
+    k: Program,
+    a: Operand,
+    b: Operand,
+    out: Operand,
+    row: Value,
+    shape: tuple[int, int],
+    depth: Value | int,
+    add: Value | None = None,
+    upcoming: Array | None = None,
+) -> None:
+    """A strip of `a @ b` from `row` down, summed in registers; added to `out` if `add` is true.
+
+    Meanwhile it fetches a cache line of `upcoming` at each step.
+    """
+    rows, starts = range(shape[0]), range(0, shape[1], LANES)
+    left, right = (replace(it.array, dtype="float32") for it in (a, b))
+    left = left.after(row * a.row_stride)
+    sums = {(i, j): k.variable() for i in rows for j in starts}
+    strip = out.array.after(row * out.row_stride)
+    if add:
+        for i, j in sums:
+            strip.prefetch(k.integer(i * out.row_stride + j))
+    for step in k.range(0, depth):
+        if upcoming:
+            upcoming.prefetch(step * (LANES * per_word(upcoming.dtype)))
+        vectors = {j: right[Lanes(step * b.row_stride + j)] for j in starts}
+        for i in rows:
+            factor = left.after(step * a.column_stride).broadcast(k.integer(i * a.row_stride))
+            for j, vector in vectors.items():
+                if a.array.dtype == "bfloat16":
+                    sums[i, j].value = sums[i, j].value.plus_pair_products(vector, factor)
+                else:
+                    sums[i, j].value += vector * factor
+    for (i, j), total in sums.items():
+        at = Lanes(k.integer(i * out.row_stride + j))
+        strip[at] = total.value + strip[at.only_if(add)] if add else total.value

@@ -1,0 +1,121 @@
+"""Each way to convolve against a float64 definition, on shapes that fit no vector or tile."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ppcomo import onednn
+from ppcomo.onednn.buffer import Buffer
+from ppcomo.onednn.convolution import Convolution, Epilogue
+from ppcomo.onednn.kernels.elementwise import copy
+from ppcomo.onednn.methods import fastest
+from ppcomo.onednn.tiled import Tiled
+from ppcomo.onednn.unfolded import Unfolded
+
+TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3}
+DTYPES = ["float32", "bfloat16"] if onednn.supports_bf16() else ["float32"]
+
+
+def tiled(tile):
+    return partial(Tiled, forward_tile=tile, input_tile=tile, weight_tile=tile)
+
+
+def cast(buffer, dtype):
+    result = Buffer.empty(buffer.shape, dtype)
+    copy(buffer, result, buffer.size)
+    return result
+
+
+def operands(conv):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=it) for it in (conv.input_shape, conv.weight_shape, conv.output_shape)]
+
+
+def by_definition(conv, x, weight, dy):
+    """The output, and the gradients of the input and of the weights."""
+    (pad, _), (stride, _), (_, height, width, _) = conv.padding, conv.stride, x.shape
+    padded = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+
+    def windows(array):
+        every = sliding_window_view(array, weight.shape[2:], (1, 2), writeable=True)
+        return every[:, ::stride, ::stride]
+
+    dx = np.zeros_like(padded)
+    for i, j in np.ndindex(weight.shape[2:]):
+        windows(dx)[..., i, j] += dy @ weight[..., i, j]
+    return (
+        np.tensordot(windows(padded), weight, ([3, 4, 5], [1, 2, 3])),
+        dx[:, pad : pad + height, pad : pad + width],
+        np.tensordot(dy, windows(padded), ([0, 1, 2], [0, 1, 2])),
+    )
+
+
+def assert_near(found, expected, dtype):
+    error = np.asarray(cast(found, "float32")) - expected
+    assert np.linalg.norm(error) < TOLERANCES[dtype] * np.linalg.norm(expected)
+
+
+def assert_right(conv):
+    x, weight, dy = operands(conv)
+    expected = by_definition(conv, x, weight, dy)
+    x, dy = (cast(Buffer.of_array(it), conv.dtype) for it in (x, dy))
+    weight, gradient = Buffer.of_array(weight), Buffer.empty(weight.shape)
+    conv.weight_gradient(x, dy, gradient)
+    found = conv.forward(x, conv.pack(weight)), conv.input_gradient(dy, weight), gradient
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair, conv.dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    "method", [Convolution, Unfolded, tiled(2)], ids=["direct", "unfolded", "tiled"]
+)
+def test_odd_shape(method, stride, dtype):
+    assert_right(method((13, 15, 10, 21), (83, 21, 3, 3), dtype, (stride, stride), (1, 1)))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("batch", [1, 29])
+def test_large_tiles_at_any_thread_count(batch, threads):
+    onednn.set_threads(threads)
+    assert_right(tiled(4)((batch, 11, 13, 16), (32, 16, 3, 3), "float32", padding=(1, 1)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_threads_share_panels(dtype):
+    assert_right(tiled(2)((21, 5, 6, 80), (520, 80, 3, 3), dtype, padding=(1, 1)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_unfolded_pointwise(stride, dtype):
+    assert_right(Unfolded((3, 5, 4, 21), (35, 21, 1, 1), dtype, (stride, stride)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("method", [Convolution, tiled(2)], ids=["direct", "tiled"])
+def test_epilogue(method, dtype):
+    epilogue = Epilogue(bias=True, residual=True, relu=True)
+    conv = method((3, 7, 6, 17), (37, 17, 3, 3), dtype, padding=(1, 1), epilogue=epilogue)
+    x, weight, residual = operands(conv)
+    bias = np.linspace(-5, 5, 37)
+    expected = np.maximum(by_definition(conv, x, weight, residual)[0] + bias + residual, 0)
+    x, residual = (cast(Buffer.of_array(it), dtype) for it in (x, residual))
+    packed = conv.pack(Buffer.of_array(weight))
+    assert_near(conv.forward(x, packed, Buffer.of_array(bias), residual), expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("input_shape", "weight_shape", "method"),
+    [
+        ((16, 32, 32, 64), (64, 64, 3, 3), Tiled),
+        ((16, 2, 2, 512), (512, 512, 3, 3), Unfolded),
+        ((16, 32, 32, 64), (64, 64, 5, 5), Convolution),
+    ],
+)
+def test_choice(input_shape, weight_shape, method):
+    conv = Convolution(input_shape, weight_shape, "float32", padding=(1, 1))
+    assert type(fastest(conv, 2)) is method

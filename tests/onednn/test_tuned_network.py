@@ -1,0 +1,183 @@
+"""What a training loop relies on: repeatability, NaN, caches, the optimiser and threads."""
+
+import gc
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import paddle
+import pytest
+
+from ppcomo import UserError, onednn
+from ppcomo.arch import build
+from ppcomo.blueprints.parts import Como, Conv, Head, Norm, Pool, Residual
+
+DTYPES = ["float32", "bfloat16"] if onednn.supports_bf16() else ["float32"]
+
+
+def network():
+    paddle.seed(0)
+    block = Residual([Conv(16, 16), Conv(16, 16, relu=False)])
+    return build(
+        [Conv(3, 16), block, Pool("max", 2, 2), Como(16, 8, stride=2), Norm(8), Head(8, 5)]
+    )
+
+
+def images(batch=6):
+    nhwc = np.random.default_rng(0).normal(size=(batch, 16, 16, 3))
+    return nhwc.astype("float32").transpose(0, 3, 1, 2)
+
+
+def trainable(model):
+    return [it for it in model.parameters() if not it.stop_gradient]
+
+
+def train(net, steps):
+    parameters = trainable(net.model)
+    optimiser = onednn.MomentumSGD(parameters, 0.9, False, [1e-3] * len(parameters))
+    losses = []
+    for _ in range(steps):
+        loss = paddle.nn.functional.cross_entropy(net(images()), paddle.arange(6) % 5)
+        loss.backward()
+        optimiser.step(0.1)
+        optimiser.clear_grad()
+        losses.append(float(loss))
+    return losses
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_training_learns_and_repeats_exactly(dtype):
+    first, second = (onednn.TunedNetwork(network(), dtype) for _ in range(2))
+    losses = train(first, 30)
+    assert losses[-1] < losses[0] / 4
+    assert train(second, 30) == losses
+    for a, b in zip(first.model.parameters(), second.model.parameters(), strict=True):
+        assert np.array_equal(a.numpy(), b.numpy())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("where", ["pixel", "first split", "last split"])
+def test_nan_reaches_the_logits(where, training, dtype):
+    model, x = network(), images()
+    if where == "pixel":
+        x[0, 1, 7, 7] = np.nan
+    else:
+        weight = model[3].conv.weight.numpy()
+        weight[0 if where == "first split" else -1, 0, 1, 1] = np.nan
+        model[3].conv.weight.set_value(weight)
+    if not training:
+        model.eval()
+    with paddle.set_grad_enabled(training):
+        assert np.isnan(onednn.TunedNetwork(model, dtype)(x).numpy()[0]).all()
+
+
+def test_gradients_accumulate():
+    net = onednn.TunedNetwork(network())
+    net(images()).square().sum().backward()
+    once = [it.grad.numpy() for it in trainable(net.model)]
+    net(images()).square().sum().backward()
+    for parameter, gradient in zip(trainable(net.model), once, strict=True):
+        assert np.array_equal(parameter.grad.numpy(), 2 * gradient)
+
+
+def test_a_second_backward_is_refused():
+    loss = onednn.TunedNetwork(network())(images()).sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(Exception, match="one backward pass"):
+        loss.backward()
+
+
+def test_evaluation_follows_the_weights():
+    model = network()
+    net = onednn.TunedNetwork(model)
+
+    def assert_current(batch):
+        model.eval()
+        with paddle.no_grad():
+            stock = model(paddle.to_tensor(np.ascontiguousarray(images(batch))))
+            np.testing.assert_allclose(net(images(batch)).numpy(), stock.numpy(), atol=1e-4)
+
+    assert_current(6)
+    model[0].conv.weight.set_value(-model[0].conv.weight)
+    net.weights_changed()
+    assert_current(6)
+    model.train()
+    train(net, 2)
+    assert_current(6)
+    assert_current(1)
+
+
+def test_steps_leave_no_memory_behind():
+    net = onednn.TunedNetwork(network())
+    train(net, 1)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        train(net, 5)
+        for _ in range(5):
+            net(images())
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 6 * 16 * 16 * 16 * 4  # one map
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (Conv(4, 8), "can't take"),
+        (Conv(3, 8, 19, padding=0), "can't take"),
+        (Norm(4), "of 4 channels was given 3"),
+        (Head(4, 2), "of 4 inputs was given 3"),
+        (Residual(Conv(3, 8, relu=False)), "shortcut"),
+    ],
+)
+def test_mismatched_shapes_are_refused(part, message):
+    with pytest.raises(ValueError, match=message):
+        onednn.TunedNetwork(build(part))(images())
+
+
+def test_unknown_precision_is_refused():
+    with pytest.raises(UserError, match="not float16"):
+        onednn.TunedNetwork(network(), "float16")
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_momentum_equals_paddles(nesterov):
+    rng = np.random.default_rng(0)
+    start = rng.normal(size=(7, 11)).astype("float32")
+    ours, theirs, unused = (paddle.create_parameter(start.shape, "float32") for _ in range(3))
+    for parameter in (ours, theirs, unused):
+        parameter.set_value(start)
+    tuned = onednn.MomentumSGD([ours, unused], 0.9, nesterov, [0.01, 0.01])
+    stock = paddle.optimizer.Momentum(0.1, 0.9, [theirs], nesterov, weight_decay=0.01)
+    for _ in range(3):
+        (ours.sin() + theirs.sin()).sum().backward()
+        tuned.step(0.1)
+        stock.step()
+        tuned.clear_grad()
+        stock.clear_grad()
+        tuned.velocities = [it.copy() for it in tuned.velocities]
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
+    assert np.array_equal(unused.numpy(), start)
+
+
+@pytest.mark.parametrize("imports", ["paddle, torch", "torch, paddle"])
+def test_onednn_obeys_set_threads_whatever_came_first(imports):
+    pytest.importorskip("torch")
+    script = f"""
+import {imports}, numpy
+from ppcomo import onednn
+from ppcomo.arch.units import ConvUnit
+onednn.set_threads(3)
+onednn.TunedNetwork(ConvUnit(3, 4))(numpy.ones((2, 3, 4, 4), "float32"))
+print(onednn.describe())
+"""
+    environment = os.environ | {"ONEDNN_VERBOSE": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert "nthr:3" in output
+    assert output.strip().endswith(", 3 threads")
