@@ -1,0 +1,6 @@
+finish: {title: "Table V: splits with and without batch norm"}
+runs:
+  - models: [VGG11, VGG13, VGG16, VGG19]
+  - models: &como [VGG11_COMO, VGG13_COMO, VGG16_COMO, VGG19_COMO]
+  - models: *como
+    set: {Arch.split_norm: false}

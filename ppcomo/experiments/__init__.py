@@ -1,0 +1,1 @@
+"""The paper's studies: queues of trainings, and reports on finished runs."""

@@ -1,0 +1,1 @@
+"""The steps that can finish an experiment. Each module here registers its own."""

@@ -1,0 +1,50 @@
+"""A config's network in the words of the paper's tables."""
+
+from typing import Any
+
+from ppcomo.config import Config
+from ppcomo.models import MODELS
+
+SIZE_OPTIONS = ("width", "stem")
+"""They say how large a network is, so a variant shares them with its baseline."""
+
+
+def family(config: Config) -> str:
+    return config.Arch.name.removesuffix("_COMO")
+
+
+def changed_options(config: Config) -> dict[str, Any]:
+    """The `Arch` options that are not at their defaults."""
+    fields = MODELS[config.Arch.name].options.model_fields
+    return {
+        key: value
+        for key, value in (config.Arch.model_extra or {}).items()
+        if key not in fields or value != fields[key].default
+    }
+
+
+def architecture(config: Config) -> str:
+    """Such as `plain`, `COMO, 4 splits` or `pooled COMO, 1x1 splits`."""
+    options = {k: v for k, v in changed_options(config).items() if k not in SIZE_OPTIONS}
+    pooled = options.get("shortcut") == "avgpool" and options.pop("shortcut")
+    if not config.Arch.name.endswith("_COMO"):
+        words = ["average-pool shortcut" if pooled else "plain"]
+    else:
+        splits, size = options.pop("splits", 2), options.pop("split_kernel", 3)
+        words = [f"one {size}x{size} split" if splits == 1 else "COMO"]
+        words[0] = f"pooled {words[0]}" if pooled else words[0]
+        words += [f"{splits} splits"] * (splits > 2)
+        words += [f"{size}x{size} splits"] * (splits > 1 and (size != 3 or bool(pooled)))
+        words += ["every layer"] * (options.pop("placement", None) == "all")
+        words += ["no batch norm"] * (options.pop("split_norm", None) is False)
+    return ", ".join([*words, *(f"{key}={value}" for key, value in options.items())])
+
+
+def mixing(config: Config) -> list[str]:
+    """Such as `mixup`."""
+    operators = config.split("Train").dataset.batch_transform_ops
+    return [operator.name.removesuffix("Operator").lower() for operator in operators]
+
+
+def variant(config: Config) -> str:
+    return ", ".join([architecture(config), *mixing(config)])

@@ -1,0 +1,108 @@
+"""Trainings one after another, within a time limit.
+
+Each is a process of its own, so a crash or a lack of memory ends only that one.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Thread
+from typing import IO
+
+import ppcomo
+from ppcomo.config import Config
+from ppcomo.engine.stopping import stop_requests
+from ppcomo.experiments.plan import Data, Job
+
+log = logging.getLogger(__name__)
+POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Exit:
+    status: int
+    message: str
+
+
+@dataclass
+class Outcome:
+    failures: dict[str, Exit] = field(default_factory=dict)
+    """By the folder of the run."""
+    interrupted: bool = False
+
+
+def run_queue(jobs: Sequence[Job], deadline: float, imports: Sequence[Path] = ()) -> Outcome:
+    """Train until all is done, `time.monotonic()` passes `deadline`, or a signal comes."""
+    outcome = Outcome()
+    unavailable: list[tuple[Data, Exit]] = []
+    with stop_requests() as stop:
+
+        def must_stop() -> bool:
+            return stop.is_set() or time.monotonic() >= deadline
+
+        for number, job in enumerate(jobs, start=1):
+            if must_stop():
+                break
+            folder = str(job.config.output_dir)
+            if earlier := [end for data, end in unavailable if data is job.data]:
+                outcome.failures[folder] = earlier[0]
+                continue
+            log.info("Run %d of %d: %s", number, len(jobs), job.label)
+            end = train_apart(job.config, must_stop, imports)
+            if end.status and not must_stop():
+                log.error("%s failed; going on with the rest", job.label)
+                outcome.failures[folder] = end
+                if job.data.missing and Data.of(job.config).missing:
+                    unavailable.append((job.data, end))  # One failed download is enough.
+        outcome.interrupted = stop.is_set()
+    return outcome
+
+
+def train_apart(config: Config, must_stop: Callable[[], bool], imports: Sequence[Path]) -> Exit:
+    """`ppcomo train` in a new process, which is asked to save and stop once `must_stop()`."""
+    paths = [os.environ.get("PYTHONPATH"), str(Path(ppcomo.__file__).parents[1])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    last_lines: deque[str] = deque(maxlen=20)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "queued.yaml")
+        path.write_text(json.dumps(config.to_tree(), ensure_ascii=False), "utf-8")
+        command = [sys.executable, "-m", "ppcomo", "train", "-c", str(path)]
+        with subprocess.Popen(
+            [*command, *(f"--import={file}" for file in imports)],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env=environment,
+            errors="replace",
+        ) as child:
+            relay = Thread(target=_relay, args=(child.stderr, last_lines, must_stop))
+            relay.start()
+            while child.poll() is None and not must_stop():
+                time.sleep(POLL_SECONDS)
+            child.terminate()
+            relay.join()
+    return Exit(child.returncode, _cause(child.returncode, last_lines))
+
+
+def _relay(stream: IO[str], last_lines: deque[str], must_stop: Callable[[], bool]) -> None:
+    for line in stream:
+        last_lines.append(line)
+        # A stop that we asked for is no error.
+        shown = line.removeprefix("error: ") if must_stop() else line
+        with suppress(OSError):  # A closed terminal must not end the queue.
+            print(shown, end="", file=sys.stderr, flush=True)
+
+
+def _cause(status: int, last_lines: Sequence[str]) -> str:
+    if status < 0:
+        return f"killed by signal {-status}"
+    _, found, message = "".join(["\n", *last_lines]).rpartition("\nerror: ")
+    return (message if found or not last_lines else last_lines[-1]).strip()

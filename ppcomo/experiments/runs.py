@@ -1,0 +1,94 @@
+"""A run's folder, read back: its config, its curves and what its log says of it."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ppcomo.config import Config, load_config
+from ppcomo.errors import UserError
+from ppcomo.files import read_text
+from ppcomo.weights.formats import read_pickle
+
+_FIGURES = {"epoch", "train_loss", "train_top1", "eval_loss", "eval_top1", "images_per_second"}
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    metrics: list[dict[str, Any]]
+    """The lines of metrics.jsonl."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        return cls(folder, load_config(folder / "config.yaml"), _read_metrics(folder))
+
+    @property
+    def dataset(self) -> str:
+        return self.config.split("Train").dataset.name
+
+    @property
+    def finished(self) -> bool:
+        """It has trained all its epochs, or was ended early by its own rule."""
+        last_sitting = self._log.rpartition("INFO: Training ")[2]
+        ended = len(self.metrics) >= self.config.Global.epochs or "INFO: Finished." in last_sitting
+        return ended and bool(self.metrics)
+
+    @property
+    def images_per_second(self) -> float:
+        """The median epoch's, since the first also pays for compilation."""
+        return median(line["images_per_second"] for line in self.metrics)
+
+    @property
+    def training_images(self) -> int | None:
+        counts = re.findall(r": (\d+) images of \d+ classes", self._log)
+        return int(counts[-1]) if counts else None
+
+    @property
+    def machines(self) -> list[str]:
+        """The framework and device of each sitting."""
+        return re.findall(r"INFO: Training \S+ with (.+)", self._log)
+
+    @cached_property
+    def fingerprints(self) -> list[int] | None:
+        """Of its training and evaluation data; unknown without a checkpoint."""
+        path = self.folder / "latest.pdstates"
+        return read_pickle(path)[0]["data"] if path.exists() else None
+
+    @cached_property
+    def _log(self) -> str:
+        path = self.folder / "train.log"
+        return path.read_text("utf-8", "replace") if path.exists() else ""
+
+
+def find_runs(folder: Path) -> Iterator[Path]:
+    """`folder` if it is a run's, else the runs at any depth under it."""
+    for metrics in sorted(folder.rglob("metrics.jsonl")):
+        if metrics.with_name("config.yaml").exists():
+            yield metrics.parent
+
+
+def _read_metrics(folder: Path) -> list[dict[str, Any]]:
+    path, lines = folder / "metrics.jsonl", []
+    for number, text in enumerate(read_text(path).split("\n") if path.exists() else [], start=1):
+        if text.strip():
+            try:
+                line = json.loads(text)
+            except ValueError:
+                line = None
+            if not _is_epoch(line):
+                raise UserError(f"{path}, line {number}: not an epoch's figures")
+            lines.append(line)
+    return lines
+
+
+def _is_epoch(line: Any) -> bool:
+    return isinstance(line, dict) and all(
+        isinstance(value := line.get(key), int | float) or (value is None and "eval" in key)
+        for key in _FIGURES
+    )
