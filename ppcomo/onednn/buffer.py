@@ -15,7 +15,7 @@ CACHE_LINE = 64
 
 @dataclass(slots=True)
 class Buffer:
-    """A dense array by its address. Maps are NHWC. `np.asarray` gives a view, except of bfloat16."""
+    """A dense array by its address. Maps are NHWC. `np.asarray` views any but bfloat16."""
 
     shape: tuple[int, ...]
     dtype: str

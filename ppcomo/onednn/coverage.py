@@ -29,7 +29,7 @@ def is_fusible(layer: nn.Layer) -> bool:
     return _is_plain(layer, type(layer)) and is_tunable(layer)
 
 
-def _is_plain(layer: nn.Layer, kind: type) -> bool:
+def _is_plain(layer: nn.Layer, kind: Any) -> bool:
     return (
         type(layer) is kind
         and not (layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in vars(layer))

@@ -113,7 +113,8 @@ class Pass:
             weights = view(unit.conv.weight) * scale.astype(np.float32).reshape(-1, 1, 1, 1)
             packed = conv.pack(Buffer.of_array(weights))
             folded = self.folded[unit] = Folded((conv, threads()), packed, Buffer.of_array(shift))
-        return Map(conv.forward(x.data, folded.weights, folded.bias, residual and residual.data))
+        addend = residual.data if residual else None
+        return Map(conv.forward(x.data, folded.weights, folded.bias, addend))
 
     def _pool(self, layer: nn.MaxPool2D | nn.AvgPool2D, x: Map) -> Map:
         settings = map(pair, (layer.ksize, layer.stride or layer.ksize, layer.padding))

@@ -82,7 +82,7 @@ def call(name: str, *arguments: Any) -> None:
 
 
 class Handle(c_void_p):
-    """An object of oneDNN's, made by `dnnl_<kind>_create` or `maker`, that lives as long as this."""
+    """Owns an object of oneDNN's, made by `dnnl_<kind>_create` or by `maker`."""
 
     def __init__(self, kind: str, *arguments: Any, maker: str | None = None) -> None:
         self._destroy = getattr(dnnl(), f"dnnl_{kind}_destroy")
@@ -116,7 +116,7 @@ def openmp() -> CDLL:
     for path in (None, LIBRARIES / "libiomp5.so", DNNL):
         if path and not path.exists():
             continue
-        runtime = CDLL(path and str(path))
+        runtime = CDLL(str(path) if path else None)
         if hasattr(runtime, "GOMP_parallel"):
             before = runtime.omp_get_max_threads()
             sizes = set()

@@ -1,9 +1,9 @@
 """Runs a Paddle model on the tuned kernels, inside Paddle's autograd."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,10 @@ class TunedNetwork:
         flat = any(isinstance(layer, Classifier) for layer in layers)
         if not y.gradient:
             return _to_nchw(y.data, flat)
-        return _Fused.apply(forward.tape, dx, y, flat, *[x] * wants_dx, *trained.values())
+        backward = forward.tape.close(list(trained.values()))
+        output = _Fused.apply(backward, dx, y, flat, *[x] * wants_dx, *trained.values())
+        output.register_hook(_once_only())
+        return output
 
 
 class _Fused(PyLayer):
@@ -101,20 +104,29 @@ class _Fused(PyLayer):
 
     @staticmethod
     def forward(
-        context: Any, tape: Tape, dx: Gradient | None, y: Map, flat: bool, *inputs: Tensor
+        context: Any, backward: Callable, dx: Gradient | None, y: Map, flat: bool, *inputs: Tensor
     ) -> Tensor:
-        context.pending = [(tape, dx, y.gradient, y.data.dtype, inputs[bool(dx) :])]
+        context.saved = backward, dx, y.gradient, y.data.dtype
         return _to_nchw(y.data, flat)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        if not context.pending:
-            raise RuntimeError("the tuned CPU kernels allow one backward pass for each forward")
-        tape, dx, dy, dtype, parameters = context.pending.pop()
+        backward, dx, dy, dtype = context.saved
         dy.add(_to_nhwc(gradient, dtype))
         with np.errstate(all="ignore"):
-            gradients = tape.backward(parameters)
+            gradients = backward()
         return (_to_nchw(*dx.take()), *gradients) if dx else tuple(gradients)
+
+
+def _once_only() -> Callable[[Tensor], None]:
+    """A hook that refuses a second backward pass: Paddle would crash on entering the PyLayer."""
+    passes = count()
+
+    def hook(_gradient: Tensor) -> None:
+        if next(passes):
+            raise RuntimeError("the tuned CPU kernels allow one backward pass for each forward")
+
+    return hook
 
 
 def _stretches(layer: nn.Layer) -> list[tuple[bool, list[nn.Layer]]]:

@@ -82,7 +82,7 @@ class Primitive:
         self._stream = new_stream()
         roles = [*roles, Arg.SCRATCHPAD]
         self._memories = [Handle("memory", self.layout(role), engine(), None) for role in roles]
-        self._bindings = (_Binding * len(roles))(*zip(roles, self._memories, strict=True))
+        self._bindings = (_Binding * len(roles))(*map(_Binding, roles, self._memories))
         self._scratch_bytes = self._bytes(Arg.SCRATCHPAD)
         self._lock = threading.Lock()
 
@@ -131,7 +131,7 @@ def cached(make: Callable[P, Primitive]) -> Callable[P, Primitive]:
 
     @wraps(make)
     def lookup(*args: P.args, **kwargs: P.kwargs) -> Primitive:
-        return make_for(threads(), *args, **kwargs)
+        return make_for(threads(), *args, **kwargs)  # type: ignore[arg-type]
 
     return lookup
 

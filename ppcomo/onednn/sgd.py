@@ -36,7 +36,9 @@ class MomentumSGD:
             gradient = parameter.grad
             if parameter.stop_gradient or gradient is None:
                 continue
-            velocity = self.velocities[index] = np.require(self.velocities[index], np.float32, "CW")
+            velocity = self.velocities[index] = np.require(
+                self.velocities[index], np.float32, ["C", "W"]
+            )
             weights = Buffer.of_tensor(parameter)
             if velocity.size != weights.size:
                 raise ValueError(f"velocity {index} is {velocity.shape}, not {weights.shape}")
@@ -44,7 +46,7 @@ class MomentumSGD:
             _update(*buffers, weights.size, float(lr), self.momentum, decay, nesterov=self.nesterov)
 
     def clear_grad(self) -> None:
-        """Free the gradients. Zeroing them would cost a pass now, and a sum in the next backward."""
+        """Free the gradients. Zeroing them would cost a pass now, and a sum later."""
         for parameter in self.parameters:
             parameter.clear_gradient(False)
 

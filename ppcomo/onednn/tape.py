@@ -67,9 +67,17 @@ class Tape:
         if self.trains(parameter):
             np.asarray(self.new_gradient(parameter))[...] = term
 
-    def backward(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Run the steps in reverse, freeing each one's maps, and return the gradients."""
-        while self._steps:
-            self._steps.pop()()
-        terms = (self._gradients.pop(id(parameter)) for parameter in parameters)
-        return [sum(rest, first) for first, *rest in terms]
+    def close(self, parameters: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """The backward pass, which frees maps as it goes and returns the parameters' gradients.
+
+        The steps refer to the tape, so it gives them up: a cycle would keep their maps alive.
+        """
+        steps, self._steps = self._steps, []
+
+        def backward() -> list[Tensor]:
+            while steps:
+                steps.pop()()
+            terms = (self._gradients.pop(id(parameter)) for parameter in parameters)
+            return [sum(rest, first) for first, *rest in terms]
+
+        return backward

@@ -81,9 +81,12 @@ class Tiled(Convolution):
         algorithm = make(tile, self.stride[0])
         source, target = (self.input_shape, self.output_shape)[:: -1 if backward else 1]
         side = len(algorithm.result)
-        counts = ceil(target[1] / side), ceil(target[2] / side)
-        source_grid = Grid(*source[1:], *counts, algorithm.step, algorithm.padding)
-        return Tiling(algorithm, source_grid, Grid(*target[1:], *counts, side))
+        down, across = ceil(target[1] / side), ceil(target[2] / side)
+        return Tiling(
+            algorithm,
+            Grid(source[1], source[2], source[3], down, across, algorithm.step, algorithm.padding),
+            Grid(target[1], target[2], target[3], down, across, side),
+        )
 
     def _blocks(self, tiling: Tiling, multiple: int, size: int) -> tuple[int, int, bool]:
         """How many tiles there are, how many make a block, and whether threads share panels.

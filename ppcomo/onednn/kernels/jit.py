@@ -13,6 +13,7 @@ as None. Keywords are constants of the code. Python's own loops and branches unr
 """
 
 import ctypes
+import itertools
 import struct
 import threading
 from collections.abc import Callable, Iterator
@@ -28,7 +29,9 @@ from ppcomo.onednn.kernels.values import ADDRESS, INT, INT32, LANES, VECTOR, Arr
 from ppcomo.onednn.library import openmp
 
 CACHED_KERNELS = 1024
+THREAD_NUMBER, THREAD_COUNT = "omp_get_thread_num", "omp_get_num_threads"
 _llvm_lock = threading.Lock()
+_serial = itertools.count()
 
 
 class Variable:
@@ -54,8 +57,8 @@ class Program:
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self._builder = builder
-        self.thread = self._ask_openmp("omp_get_thread_num")
-        self._threads = self._ask_openmp("omp_get_num_threads")
+        self.thread = self._ask_openmp(THREAD_NUMBER)
+        self._threads = self._ask_openmp(THREAD_COUNT)
 
     def constant(self, number: float) -> Value:
         return Value(self._builder, VECTOR([float(number)] * LANES))
@@ -111,17 +114,14 @@ class Program:
         return Lanes(start) if whole else Lanes(start).below(stop)
 
     def _ask_openmp(self, name: str) -> Value:
-        # The name is ours, so that LLVM links it to oneDNN's runtime and to no other.
-        address = ctypes.cast(getattr(openmp(), name), ctypes.c_void_p).value
-        llvm.add_symbol(f"ppcomo_{name}", address)
-        answer = values.intrinsic(self._builder, f"ppcomo_{name}", INT32)
+        answer = values.intrinsic(self._builder, name, INT32)
         return Value(self._builder, self._builder.zext(answer, INT))
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function)
     def launch(*arguments: Buffer | float | None, **constants: Any) -> None:
-        kinds = tuple(it.dtype if isinstance(it, Buffer) else type(it) for it in arguments)
+        kinds: tuple = tuple(it.dtype if isinstance(it, Buffer) else type(it) for it in arguments)
         _code, entry, record = _compile(function, kinds, tuple(constants.items()))
         words = (it.address if isinstance(it, Buffer) else it or 0 for it in arguments)
         openmp().GOMP_parallel(entry, record.pack(*words), 0, 0)
@@ -132,21 +132,24 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 @lru_cache(CACHED_KERNELS)
 def _compile(
     function: Callable[..., None], kinds: tuple, constants: tuple
-) -> tuple[llvm.ExecutionEngine, ctypes.c_void_p, struct.Struct]:
+) -> tuple[object, ctypes.c_void_p, struct.Struct]:
     """The owner of the code, its entry point, and the format of the record that it takes."""
+    name = function.__name__
     with _llvm_lock:
+        machine, linker = _toolchain()
         module = llvm.parse_assembly(str(_trace(function, kinds, dict(constants))))
-        machine = _host().create_target_machine(
-            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-        )
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        code = llvm.create_mcjit_compiler(module, machine)
-        code.finalize_object()
-        entry = ctypes.c_void_p(code.get_function_address(function.__name__))
-    return code, entry, struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+        library = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
+        # Linked by address, so that the code asks oneDNN's OpenMP runtime and no other.
+        for query in (THREAD_NUMBER, THREAD_COUNT):
+            address = ctypes.cast(getattr(openmp(), query), ctypes.c_void_p).value
+            library.import_symbol(query, address)
+        code = library.add_current_process().export_symbol(name).link(linker, f"{next(_serial)}")
+    record = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+    return code, ctypes.c_void_p(code[name]), record
 
 
 def _trace(function: Callable[..., None], kinds: tuple, constants: dict[str, Any]) -> ir.Module:
@@ -170,7 +173,10 @@ def _trace(function: Callable[..., None], kinds: tuple, constants: dict[str, Any
 
 
 @cache
-def _host() -> llvm.Target:
+def _toolchain() -> tuple[llvm.TargetMachine, llvm.LLJIT]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    machine = target.create_target_machine(*processor, reloc="pic", codemodel="small", jit=True)
+    return machine, llvm.create_lljit_compiler(use_jit_link=True)

@@ -37,7 +37,7 @@ class Axis(NamedTuple):
             found.append((window, tap, window.within(self.windows) & (tap < self.kernel)))
         return found
 
-    def count(self, window: Value) -> Value:
+    def covered(self, window: Value) -> Value:
         """How many pixels of a window lie inside the map."""
         start = window * self.stride - self.padding
         stop = start + self.kernel
@@ -80,7 +80,7 @@ def forward(
                     wins = value.beats(result)
                     result, winner = value.where(wins, result), k.constant(tap).where(wins, winner)
             if average:
-                result /= down.count(row) * across.count(column)
+                result /= down.covered(row) * across.covered(column)
             y[index * channels + c] = result
             if winners:
                 winners[index * channels + c] = winner
@@ -111,5 +111,5 @@ def backward(
                 if winners:
                     total += dy[at].where(winners[at].equals(i_tap * across.kernel + j_tap))
                 else:
-                    total += dy[at] / (down.count(i) * across.count(j)).where(holds, 1)
+                    total += dy[at] / (down.covered(i) * across.covered(j)).where(holds, 1)
             dx[index * channels + c] = total

@@ -18,7 +18,7 @@ from ppcomo.onednn.kernels.products import (
     strip_height,
 )
 from ppcomo.onednn.kernels.squares import Grid, span, transform
-from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+from ppcomo.onednn.kernels.values import LANES, Array, Value
 from ppcomo.onednn.winograd import Algorithm, transpose
 
 
