@@ -1,6 +1,7 @@
 """What each layer computes, in terms of the tuned operations."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 import paddle
@@ -18,6 +19,9 @@ from ppcomo.onednn.library import threads
 from ppcomo.onednn.methods import fastest
 from ppcomo.onednn.normalisation import Affine, activate, batch_norm, bias_only
 from ppcomo.onednn.tape import Map, Tape
+
+MOST_FOLDED_WEIGHTS = 2**23
+"""A larger convolution gains little from folding, and its copy would double the model's size."""
 
 
 @dataclass(frozen=True)
@@ -89,15 +93,15 @@ class Pass:
         return activate(self.tape, y, residual=self.run(block.shortcut, x), relu=block.relu)
 
     def _conv_unit(self, unit: ConvUnit, x: Map, residual: Map | None, relu: bool) -> Map:
-        filters = unit.conv.weight.shape[0]
-        channels = Channels(filters)
+        weight_shape = unit.conv.weight.shape
+        channels = Channels(weight_shape[0])
         if isinstance(unit, COMO) and unit.splits > 1:
             channels = Channels(unit.out_channels // unit.groups, unit.splits, unit.groups)
         learns_statistics = _has_norm(unit) and normalisation.uses_batch(unit.bn)
-        if self.tape.recording or learns_statistics:
+        if self.tape.recording or learns_statistics or prod(weight_shape) > MOST_FOLDED_WEIGHTS:
             self.folded.pop(unit, None)
             z = operations.convolve(self.tape, x, _plan(unit.conv, x, Epilogue()), unit.conv.weight)
-            affine = batch_norm(unit.bn, z.data) if learns_statistics else _fixed_affine(unit)
+            affine = batch_norm(unit.bn, z.data) if _has_norm(unit) else _fixed_affine(unit)
             return activate(self.tape, z, affine, channels, residual, relu=relu, consume=True)
         if channels.splits == 1:
             return self._folded_conv(unit, x, residual, relu)

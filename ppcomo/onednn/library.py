@@ -5,6 +5,7 @@ import platform
 from ctypes import CDLL, POINTER, byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def unavailable_reason() -> str | None:
         return f"they need Linux on x86-64, not {platform.system()} on {platform.machine()}"
     if not DNNL.exists():
         return "this build of Paddle ships no oneDNN 3"
+    if not find_spec("llvmlite"):
+        return "llvmlite is not installed"
     try:
         if not _version().startswith("3."):
             return f"oneDNN {_version()} is an unknown version"

@@ -101,7 +101,9 @@ def assert_like_stock(model, x, dtype="float32", tolerance=1e-4):
     for name, expected in stock.items():
         assert tuned[name].shape == expected.shape, name
         error = np.linalg.norm(tuned[name] - expected)
-        assert error <= tolerance * (np.linalg.norm(expected) + 0.1), name
+        # bfloat16 flips a few ReLUs and maxima, and each flip moves a whole term of a gradient.
+        allowed = tolerance * (10 if dtype == "bfloat16" and name.startswith("d") else 1)
+        assert error <= allowed * (np.linalg.norm(expected) + 0.1), name
 
 
 @pytest.mark.parametrize("name", PARTS)
@@ -112,14 +114,24 @@ def test_unit(name):
 @needs_bf16
 @pytest.mark.parametrize("name", PARTS)
 def test_unit_in_bfloat16(name):
-    # Rounding flips a few ReLUs and maxima, and each flip moves a whole term of a gradient.
-    assert_like_stock(build(PARTS[name]), images(batch=13), "bfloat16", tolerance=0.2)
+    assert_like_stock(build(PARTS[name]), images(batch=13), "bfloat16", tolerance=0.02)
 
 
 @pytest.mark.parametrize("name", ["ResNet18_COMO", "VGG11_COMO"])
 def test_network(name):
     model = build_model(name, class_num=7, image_size=32, width=5, splits=3)
     assert_like_stock(model, images(5, 3, 35, 29), tolerance=2e-3)
+
+
+def test_tiled_and_unfolded_convolutions_in_a_network():
+    block = Residual(Conv(35, 35, relu=False), relu=False)
+    halving = [Como(35, 33, stride=2, relu=False), Conv(33, 240, stride=2, relu=False)]
+    assert_like_stock(build([block, halving]), images(16, 35, 20, 16), tolerance=1e-3)
+
+
+def test_weights_too_large_to_fold(monkeypatch):
+    monkeypatch.setattr("ppcomo.onednn.layers.MOST_FOLDED_WEIGHTS", 0)
+    assert_like_stock(build([PARTS["identity block"], PARTS["como block"]]), images())
 
 
 @pytest.mark.parametrize("shape", [(1, 6, 1, 1), (1, 6, 2, 5), (2, 6, 1, 3)])

@@ -141,6 +141,11 @@ def test_mismatched_shapes_are_refused(part, message):
         onednn.TunedNetwork(build(part))(images())
 
 
+def test_other_processors_get_a_reason(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    assert "aarch64" in onednn.unavailable_reason.__wrapped__()
+
+
 def test_unknown_precision_is_refused():
     with pytest.raises(UserError, match="not float16"):
         onednn.TunedNetwork(network(), "float16")
