@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ppcomo.config import Config
-from ppcomo.errors import UserError
+from ppcomo.errors import UserError, suggest
 from ppcomo.frameworks import framework
+from ppcomo.team import ALONE, Team
 from ppcomo.weights.layout import Arrays
 
 _UNAVERAGED = "unaveraged/"
@@ -20,42 +21,78 @@ class Backend(ABC):
 
     model: Any
 
-    def __init__(self, config: Config, *, has_gpu: bool) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config
+        self.on_gpu = self._uses_gpu(config.Global.device)
         self._framework = framework(config.Global.backend)
         self._average: Any = None
-        if config.Global.device == "gpu" and not has_gpu:
-            raise UserError(
-                f"Global.device is gpu, but {config.Global.backend} finds no GPU here. "
-                "To run on the CPU, add -o Global.device=cpu."
-            )
-        self.on_gpu = has_gpu and config.Global.device != "cpu"
         if not self.on_gpu and config.AMP.precision(training=True) == "float16":
             raise UserError("AMP.dtype float16 needs a GPU; on a CPU use bfloat16")
+
+    @classmethod
+    def _uses_gpu(cls, device: str) -> bool:
+        if device == "gpu" and not cls._has_gpu():
+            raise UserError(
+                "Global.device is gpu, but the backend finds no GPU here. "
+                "To run on the CPU, add -o Global.device=cpu."
+            )
+        return device != "cpu" and cls._has_gpu()
 
     @property
     def scored_model(self) -> Any:
         """The model that is evaluated and saved: the moving average, under EMA."""
         return self.model if self._average is None else self._average
 
-    def start_training(self) -> None:
+    def start_training(self, team: Team = ALONE) -> None:
         """Call once the starting weights are in the model."""
+        self._team = team
+        layers = self._layers()
+        for name in self.config.Global.freeze:
+            if name not in layers:
+                parts = [part for part in layers if part.count(".") <= name.count(".")]
+                raise UserError(f"Global.freeze: there is no layer {name}. {suggest(name, parts)}")
+        self._frozen = [layers[name] for name in self.config.Global.freeze]
         if self.config.EMA:
             self._average = copy.deepcopy(self.model)
-        self._create_optimizer()
+        parameters = self._freeze()
+        if not parameters:
+            raise UserError("Global.freeze leaves nothing to train")
+        self._prepare_training(parameters)
+        self.model.eval()
 
     def step(self, images: np.ndarray, targets: np.ndarray, lr: float, seed: int) -> Any:
-        """One update, on `update_freq` batches. Returns their logits, for `to_numpy` to fetch."""
+        """One update that lowers -sum(targets * log_softmax(logits)), in `update_freq` pieces.
+
+        Returns the logits, for `to_numpy` to fetch.
+        """
+        if not self.model.training:
+            self.model.train()
+            for layer in self._frozen:
+                layer.eval()
         self._seed(seed)
         count = len(images)
         pieces = max(1, min(self.config.Global.update_freq, count // 2))
-        bounds = [count * piece // pieces for piece in range(pieces + 1)]
-        shares = targets / count
-        logits = [self._backpropagate(images[a:b], shares[a:b]) for a, b in pairwise(bounds)]
+        logits = [
+            self._backpropagate(images[start:end], targets[start:end], last=end == count)
+            for start, end in pairwise(count * piece // pieces for piece in range(pieces + 1))
+        ]
         self._update(lr)
         if self.config.EMA:
             self._blend(self.config.EMA.decay)
         return logits
+
+    def predict(self, images: np.ndarray) -> np.ndarray:
+        """The scored model's logits."""
+        if self.scored_model.training:
+            self.scored_model.eval()
+        return self._predict(images)
+
+    def adopt_leaders_statistics(self) -> None:
+        """Each process has batch norm statistics of its own, and the first one's are saved."""
+        if self._team.size > 1:
+            for tensor in self.scored_model.state_dict().values():
+                if tensor.ndim == 1:
+                    self._team.collectives.broadcast(tensor, 0)
 
     def to_numpy(self, logits: Any) -> np.ndarray:
         return np.concatenate([self._fetch(piece) for piece in logits])
@@ -83,19 +120,34 @@ class Backend(ABC):
     def describe(self) -> str:
         """The framework, the device and the kernels in use, for the log."""
 
+    @classmethod
     @abstractmethod
-    def predict(self, images: np.ndarray) -> np.ndarray:
-        """The scored model's logits."""
+    def connect(cls, device: str) -> Any:
+        """Join the launcher's other processes. Returns the framework's `distributed` module."""
+
+    @staticmethod
+    @abstractmethod
+    def _has_gpu() -> bool: ...
+
+    @abstractmethod
+    def _layers(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _freeze(self) -> dict[str, Any]:
+        """Keep gradients from the frozen layers. Returns the parameters that still train."""
+
+    @abstractmethod
+    def _prepare_training(self, parameters: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _predict(self, images: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
     def _seed(self, seed: int) -> None: ...
 
     @abstractmethod
-    def _create_optimizer(self) -> None: ...
-
-    @abstractmethod
-    def _backpropagate(self, images: np.ndarray, targets: np.ndarray) -> Any:
-        """Add the gradient of -sum(targets * log_softmax(logits)), and return the logits."""
+    def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Any:
+        """Add to the gradients, and return the logits. `last` averages them over the processes."""
 
     @abstractmethod
     def _update(self, lr: float) -> None:

@@ -1,10 +1,13 @@
 """Training and prediction in Paddle: on the tuned CPU kernels where they run, else stock."""
 
+import os
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 from paddle.nn import functional as F
 
 from ppcomo import onednn
@@ -14,22 +17,22 @@ from ppcomo.config import Config
 from ppcomo.engine.optimizers import Momentum
 from ppcomo.errors import UserError
 from ppcomo.models import build_model
+from ppcomo.process import thread_count
 from ppcomo.weights.layout import Arrays
 
 
 class PaddleBackend(Backend):
-    def __init__(self, config: Config, threads: int) -> None:
-        has_gpu = paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-        super().__init__(config, has_gpu=has_gpu)
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
         if config.Global.to_static:
             raise UserError("Global.to_static is for the torch backend; Paddle trains eagerly here")
         self._why_stock = self._choose_kernels()
         paddle.set_device("gpu" if self.on_gpu else "cpu")
         if self.on_gpu:
             paddle.set_flags({"FLAGS_cudnn_exhaustive_search": True})
-        paddle.base.core.set_num_threads(threads)
+        paddle.base.core.set_num_threads(thread_count())
         if not self._why_stock:
-            onednn.set_threads(threads)
+            onednn.set_threads(thread_count())
         self._tuned: dict[bool, onednn.TunedNetwork] = {}
         paddle.seed(config.Global.seed)
         self.model = build_model(**config.model_options())
@@ -53,13 +56,31 @@ class PaddleBackend(Backend):
             kernels = f"tuned kernels ({onednn.describe()})"
         return f"Paddle {paddle.__version__} on the {paddle.get_device()}: {kernels}"
 
-    def predict(self, images: np.ndarray) -> np.ndarray:
+    @classmethod
+    def connect(cls, device: str) -> Any:
+        if not cls._uses_gpu(device):
+            os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+        paddle.distributed.init_parallel_env()
+        return paddle.distributed
+
+    @staticmethod
+    def _has_gpu() -> bool:
+        return paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+
+    def _layers(self) -> dict[str, Any]:
+        return dict(self.model.named_sublayers())
+
+    def _freeze(self) -> dict[str, Tensor]:
+        for layer in self._frozen:
+            for parameter in layer.parameters():
+                parameter.stop_gradient = True
+        return {name: p for name, p in self.model.named_parameters() if not p.stop_gradient}
+
+    def _predict(self, images: np.ndarray) -> np.ndarray:
         with paddle.no_grad():
             return self._forward(self.scored_model, images, training=False).numpy()
 
     def _forward(self, model: nn.Layer, images: np.ndarray, *, training: bool) -> Tensor:
-        if model.training != training:
-            model.train() if training else model.eval()
         precision = self.config.AMP.precision(training=training)
         if not self._why_stock:
             if training not in self._tuned:
@@ -79,10 +100,13 @@ class PaddleBackend(Backend):
     def _seed(self, seed: int) -> None:
         paddle.seed(seed)
 
-    def _create_optimizer(self) -> None:
+    def _prepare_training(self, parameters: dict[str, Tensor]) -> None:
         settings, amp = self.config.Optimizer, self.config.AMP
         assert settings is not None
-        parameters = {k: p for k, p in self.model.named_parameters() if not p.stop_gradient}
+        self._parameters = list(parameters.values())
+        self._trained = self.model
+        if self._team.size > 1 and self._why_stock:
+            self._trained = paddle.DataParallel(self.model)
         self._scaler = paddle.amp.GradScaler(
             enable=amp.precision(training=True) == "float16",
             init_loss_scaling=amp.scale_loss,
@@ -94,10 +118,15 @@ class PaddleBackend(Backend):
         else:
             self._optimizer = StockOptimizer(settings, parameters, self._scaler)
 
-    def _backpropagate(self, images: np.ndarray, targets: np.ndarray) -> Tensor:
-        logits = self._forward(self.model, images, training=True)
-        loss = -(paddle.to_tensor(targets) * F.log_softmax(logits)).sum()
-        self._scaler.scale(loss).backward()
+    def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Tensor:
+        wrapped = self._trained is not self.model
+        with self._trained.no_sync() if wrapped and not last else nullcontext():
+            logits = self._forward(self._trained, images, training=True)
+            loss = -(paddle.to_tensor(targets) * F.log_softmax(logits)).sum()
+            self._scaler.scale(loss).backward()
+        if last and self._team.size > 1 and not wrapped:
+            # DataParallel can't see into a PyLayer, and its documentation prescribes this instead.
+            fused_allreduce_gradients(self._parameters, None)
         return logits.detach()
 
     def _update(self, lr: float) -> None:

@@ -1,16 +1,21 @@
 """Training and prediction in PyTorch."""
 
+import atexit
+import os
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ppcomo.backends.base import Backend
 from ppcomo.config import Config
 from ppcomo.engine import optimizers
 from ppcomo.models import build_model
+from ppcomo.process import thread_count
 from ppcomo.torch_arch.state import to_array
 from ppcomo.weights.layout import Arrays
 
@@ -18,9 +23,9 @@ from ppcomo.weights.layout import Arrays
 class TorchBackend(Backend):
     """On a GPU a step never waits for the device: uploads overlap it, and logits stay there."""
 
-    def __init__(self, config: Config, threads: int) -> None:
-        super().__init__(config, has_gpu=torch.cuda.is_available())
-        torch.set_num_threads(threads)
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        torch.set_num_threads(thread_count())
         self._device = torch.device("cuda" if self.on_gpu else "cpu")
         self._compiled = self.on_gpu if config.Global.to_static is None else config.Global.to_static
         if self.on_gpu:
@@ -37,12 +42,30 @@ class TorchBackend(Backend):
         mode = "compiled" if self._compiled else "eager"
         return f"PyTorch {torch.__version__} on the {self._device.type}: {place}, {mode}"
 
-    def predict(self, images: np.ndarray) -> np.ndarray:
-        model = self.scored_model
-        if model.training:
-            model.eval()
+    @classmethod
+    def connect(cls, device: str) -> Any:
+        if on_gpu := cls._uses_gpu(device):
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        # Messages between the processes go over gloo, so they never wait for a GPU.
+        torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+        atexit.register(torch.distributed.destroy_process_group)
+        return torch.distributed
+
+    @staticmethod
+    def _has_gpu() -> bool:
+        return torch.cuda.is_available()
+
+    def _layers(self) -> dict[str, Any]:
+        return {name: layer for name, layer in self.model.named_modules() if name}
+
+    def _freeze(self) -> dict[str, Tensor]:
+        for layer in self._frozen:
+            layer.requires_grad_(False)
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def _predict(self, images: np.ndarray) -> np.ndarray:
         with torch.inference_mode(), self._autocast(training=False):
-            logits = model(self._upload_images(images))
+            logits = self.scored_model(self._upload_images(images))
         self._check_logits(logits.shape, len(images))
         return to_array(logits)
 
@@ -70,10 +93,10 @@ class TorchBackend(Backend):
         else:
             torch.default_generator.manual_seed(seed)
 
-    def _create_optimizer(self) -> None:
+    def _prepare_training(self, parameters: dict[str, Tensor]) -> None:
         settings, amp = self.config.Optimizer, self.config.AMP
         assert settings is not None
-        self._parameters = {k: p for k, p in self.model.named_parameters() if p.requires_grad}
+        self._parameters = parameters
         by_decay = defaultdict(list)
         for name, parameter in self._parameters.items():
             by_decay[settings.decay_of(name, parameter.ndim)].append(parameter)
@@ -85,31 +108,34 @@ class TorchBackend(Backend):
             growth_interval=2000 if amp.use_dynamic_loss_scaling else 2**31 - 1,
             enabled=amp.precision(training=True) == "float16",
         )
-        # CUDA graphs reuse their gradients' memory, so they can't accumulate over batches.
-        self._graphed = self._compiled and self.on_gpu and self.config.Global.update_freq == 1
+        self._trained = self.model
+        if self._team.size > 1:
+            self._trained = DistributedDataParallel(self.model, broadcast_buffers=False)
+        # CUDA graphs reuse their gradients' memory, so they can't sum over batches or processes.
+        one_batch = self.config.Global.update_freq == self._team.size == 1
+        self._graphed = self._compiled and self.on_gpu and one_batch
         self._full_batch_forward: Any = self._forward
         if self._compiled:
             mode = "reduce-overhead" if self._graphed else "default"
             self._full_batch_forward = torch.compile(self._forward, mode=mode, dynamic=False)
 
     def _forward(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model(images).float()
+        logits = self._trained(images).float()
         self._check_logits(logits.shape, len(images))
         return -(targets * logits.log_softmax(dim=1)).sum(), logits.detach()
 
-    def _backpropagate(self, images: np.ndarray, targets: np.ndarray) -> Tensor:
-        if not self.model.training:
-            self.model.train()
+    def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Tensor:
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
         # An epoch's one short batch isn't worth a second compilation.
         is_full = len(images) == self.config.split("Train").sampler.batch_size
         forward = self._full_batch_forward if is_full else self._forward
         inputs = self._upload_images(images), self._upload(targets)
-        with self._autocast(training=True):
-            loss, logits = forward(*inputs)
-        kept = logits.clone()  # The graph's next replay overwrites its outputs.
-        self._scaler.scale(loss).backward()
+        with nullcontext() if last or self._team.size == 1 else self._trained.no_sync():
+            with self._autocast(training=True):
+                loss, logits = forward(*inputs)
+            kept = logits.clone()  # The graph's next replay overwrites its outputs.
+            self._scaler.scale(loss).backward()
         return kept
 
     def _update(self, lr: float) -> None:

@@ -14,6 +14,7 @@ from ppcomo.data.images import UnreadableImage, read_image
 from ppcomo.data.source import Dataset
 from ppcomo.data.transform import apply_transforms
 from ppcomo.errors import UserError
+from ppcomo.team import ALONE, Team
 
 if TYPE_CHECKING:
     from ppcomo.config.schema import Split
@@ -33,6 +34,10 @@ class Batch:
     """Each image's share of each class: one-hot, unless images were mixed."""
     indices: np.ndarray
     """The images' places in the data set."""
+
+    @classmethod
+    def empty(cls) -> "Batch":
+        return cls(np.empty((0, 3, 0, 0), np.float32), np.empty((0, 0)), np.empty(0, np.intp))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -76,6 +81,7 @@ class Batches:
         training: bool,
         seed: int = 0,
         batches_per_step: int = 1,
+        team: Team = ALONE,
     ) -> None:
         self.dataset = dataset
         self.split = split
@@ -88,27 +94,32 @@ class Batches:
         self._cache_room = split.loader.cache_mb * 2**20
         self._cache_lock = threading.Lock()
 
-        self.step_size = split.sampler.batch_size * batches_per_step
+        self.team = team
+        self.step_size = split.sampler.batch_size * batches_per_step * team.size
+        """The images of one step, in all processes together."""
         size, count = self.step_size, len(dataset)
+        if training and count < 2 * team.size:
+            raise UserError(f"training needs at least {2 * team.size} images, not {count}")
         self._bounds = [*range(0, count, size), count]
         if training and count > size and (rest := count % size):
             if split.sampler.drop_last:
                 del self._bounds[-1]
-            elif rest == 1:  # Batch norm needs two images, so a lone one joins the batch before.
+            elif rest < 2 * team.size:  # Batch norm needs two images, so these join the last batch.
                 del self._bounds[-2]
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def epoch(self, epoch: int = 0, start: int = 0) -> Generator[Batch, None, None]:
-        """The epoch's batches from position `start`. One is empty if all its images are skipped."""
+        """This process's share, which may be empty, of each batch from position `start` on."""
         order = np.arange(len(self.dataset))
         if self.shuffle:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
 
         def make(position: int) -> Batch:
             indices = order[self._bounds[position] : self._bounds[position + 1]]
-            return self._batch(indices, epoch, position)
+            share = np.array_split(indices, self.team.size)[self.team.rank]
+            return self._batch(share, epoch, position) if len(share) else Batch.empty()
 
         return map_ahead(make, range(start, len(self)), self.split.loader.num_workers)
 
@@ -120,7 +131,7 @@ class Batches:
         targets = np.zeros((len(indices), self.class_num), np.float32)
         targets[np.arange(len(indices)), self.dataset.labels[indices]] = 1
         for number, mix in enumerate(self.split.dataset.batch_transform_ops, start=1):
-            random = np.random.default_rng([self.seed, epoch, position, number])
+            random = np.random.default_rng([self.seed, epoch, position, number, self.team.rank])
             images, targets = mix(images, targets, random)
         return Batch(np.ascontiguousarray(images).transpose(0, 3, 1, 2), targets, indices)
 

@@ -39,6 +39,10 @@ class Dataset:
             locate=lambda index: self.locate(indices[index]),
         )
 
+    def sample(self, part: slice) -> "Dataset":
+        """Part of a fixed shuffle, since files come sorted by class. Images keep their order."""
+        return self.take(np.sort(np.random.default_rng(0).permutation(len(self))[part]))
+
     def fingerprint(self) -> int:
         """Tells data sets apart, and stays the same when one is moved to another folder."""
         content = self.images
@@ -73,6 +77,7 @@ class Source(Component):
     """A `dataset` section: where images come from, and what is done to them."""
 
     mode: Literal["train", "test"] | None = None
+    holdout: Count | None = None
     limit: Count | None = None
     transform_ops: list[Annotated[Transform, Listed(TRANSFORMS)]] | None = None
     batch_transform_ops: list[Annotated[BatchTransform, Listed(BATCH_TRANSFORMS)]] = Field(
@@ -83,14 +88,12 @@ class Source(Component):
         raise NotImplementedError
 
     def load(self, data_dir: Path, *, train: bool, class_names: list[str] | None = None) -> Dataset:
-        train = self.mode == "train" if self.mode else train
-        dataset = self.read(Request(data_dir, train, class_names))
-        if not len(dataset):
-            raise UserError(
-                f"the data set {self.name} has no {'train' if train else 'test'} images"
-            )
-        if self.limit and self.limit < len(dataset):
-            # At random, since files come sorted by class; the same for every run.
-            chosen = np.random.default_rng(0).permutation(len(dataset))[: self.limit]
-            dataset = dataset.take(np.sort(chosen))
-        return dataset
+        """The images for training, or else for evaluation."""
+        mode = self.mode or ("train" if train or self.holdout else "test")
+        dataset = self.read(Request(data_dir, mode == "train", class_names))
+        if len(dataset) <= (self.holdout or 0):
+            amount = f"only {len(dataset)}, too few for `holdout`," if len(dataset) else "no"
+            raise UserError(f"the data set {self.name} has {amount} {mode} images")
+        if self.holdout:
+            dataset = dataset.sample(slice(self.holdout, None) if train else slice(self.holdout))
+        return dataset.sample(slice(self.limit)) if self.limit else dataset

@@ -21,13 +21,20 @@ def evaluate(
     observe: Callable[[Batch, np.ndarray], None] = lambda batch, logits: None,
 ) -> Tally:
     """Count each image once. `predict` maps images to logits, and `observe` sees each batch's."""
-    tally, [loss] = Tally.of(config.Metric.Eval), config.Loss.Eval
-    with closing(batches.epoch()) as stream:
-        for batch in tqdm(stream, "Evaluating", len(batches), leave=False, disable=None):
-            if len(batch):
-                logits = predict(batch.images)
-                tally.add(logits, loss.targets(batch.targets), batch.labels)
-                observe(batch, logits)
+    empty = Tally.of(config.Metric.Eval)
+    loss = config.Loss.Eval[0].for_labels(batches.dataset.labels, batches.class_num)
+
+    def count_share() -> Tally:
+        tally, hidden = Tally.of(config.Metric.Eval), None if batches.team.leads else True
+        with closing(batches.epoch()) as stream:
+            for batch in tqdm(stream, "Evaluating", len(batches), leave=False, disable=hidden):
+                if len(batch):
+                    logits = predict(batch.images)
+                    tally.add(logits, loss.targets(batch.targets), batch.labels)
+                    observe(batch, logits)
+        return tally
+
+    tally = sum(batches.team.each(count_share), empty)
     report_skipped(batches)
     if not math.isfinite(tally.loss):
         raise RunError("the network's outputs on the evaluation data hold NaN or infinity")

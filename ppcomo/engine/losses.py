@@ -3,9 +3,13 @@
 loss = -sum(targets * log_softmax(logits)) / images
 """
 
+from typing import Annotated, Literal
+
 import numpy as np
+from pydantic import Field
 
 from ppcomo.components import Component, Components
+from ppcomo.errors import UserError
 from ppcomo.settings import Amount, Fraction
 
 LOSSES = Components("loss", __name__)
@@ -17,10 +21,25 @@ class CELoss(Component):
 
     weight: Amount = 1.0
     epsilon: Fraction = 0.0
+    class_weights: Annotated[list[Amount], Field(min_length=1)] | Literal["balanced"] | None = None
+
+    def for_labels(self, labels: np.ndarray, class_num: int) -> "CELoss":
+        """With `balanced` worked out: each class weighs the same, and the mean image 1."""
+        if self.class_weights == "balanced":
+            counts = np.bincount(labels, minlength=class_num)
+            weights = len(labels) / np.count_nonzero(counts) / np.where(counts, counts, np.inf)
+            return self.model_copy(update={"class_weights": weights.tolist()})
+        if self.class_weights and len(self.class_weights) != class_num:
+            count = len(self.class_weights)
+            raise UserError(f"CELoss.class_weights has {count} items, for {class_num} classes")
+        return self
 
     def targets(self, shares: np.ndarray) -> np.ndarray:
-        smooth = shares * (1 - self.epsilon) + self.epsilon / shares.shape[1]
-        return smooth * self.weight
+        weights = np.float32(self.weight)
+        if self.class_weights:
+            # By the image's class, so that smoothing doesn't favour the rare ones.
+            weights = weights * (shares * np.array(self.class_weights, np.float32)).sum(1)[:, None]
+        return (shares * (1 - self.epsilon) + self.epsilon / shares.shape[1]) * weights
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -2,6 +2,9 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from time import perf_counter
 from typing import Any
@@ -10,7 +13,8 @@ import numpy as np
 from tqdm import tqdm
 
 from ppcomo.backends import Backend
-from ppcomo.config import Config
+from ppcomo.engine.inputs import TrainingInputs
+from ppcomo.engine.metrics import Tally
 from ppcomo.engine.progress import Progress
 from ppcomo.engine.reporting import figures
 from ppcomo.errors import RunError
@@ -27,76 +31,103 @@ class Diverged(RunError):
         )
 
 
+@dataclass
+class _Window:
+    """What has happened since the last log line."""
+
+    steps: int = 0
+    images: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+
 class Meter:
     """Keeps `progress.tally` and `progress.seconds`, and writes PaddleClas's `[Train]` lines.
 
-    Logits stay on their device until `settle` fetches and counts them.
+    Logits stay on their device for a few steps, and are then fetched and counted together.
     """
 
-    def __init__(self, backend: Backend, config: Config, progress: Progress, steps: int) -> None:
-        self._backend, self._config, self._progress, self._steps = backend, config, progress, steps
+    def __init__(self, backend: Backend, inputs: TrainingInputs, progress: Progress) -> None:
+        self._backend, self._progress = backend, progress
+        self._config, self._team, self._steps = inputs.config, inputs.team, len(inputs.train)
         self._pending: list[tuple[Any, np.ndarray, np.ndarray]] = []
-        self.start()
-
-    def start(self) -> None:
-        """Start the clock, which doesn't run between epochs."""
-        self._settled_at = self._idle_since = perf_counter()
-        self._open_window()
-
-    def _open_window(self) -> None:
-        progress = self._progress
-        self._window = (progress.seconds, progress.step, progress.tally.images)
-        self._waited = 0.0
+        self._settled_at: float | None = None
+        self._window = _Window()
 
     def progress_bar(self) -> tqdm:
-        total = self._config.Global.epochs * self._steps
-        return tqdm(None, "Training", total, initial=self._steps_done(), unit="step", disable=None)
+        self._bar = tqdm(
+            desc="Training",
+            total=self._config.Global.epochs * self._steps,
+            initial=self._steps_done(),
+            unit="step",
+            disable=None if self._team.leads else True,
+        )
+        return self._bar
 
-    def _steps_done(self) -> int:
-        return self._progress.epoch * self._steps + self._progress.step
+    def start(self) -> None:
+        self._settled_at = perf_counter()
 
-    def batch_arrived(self) -> None:
-        self._waited += perf_counter() - self._idle_since
+    def pause(self) -> None:
+        """Stop the clock, and bring every process's tally to the first."""
+        self._settle()
+        self._settled_at = None
+        tallies = self._team.each(lambda: self._progress.tally)
+        self._progress.tally = Tally.of(self._config.Metric.Train)
+        for tally in tallies if self._team.leads else ():
+            self._progress.tally += tally
 
-    def add(self, logits: Any, targets: np.ndarray, labels: np.ndarray) -> None:
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Time the wait for a batch."""
+        start = perf_counter()
+        yield
+        self._window.waited += perf_counter() - start
+
+    def add(self, logits: Any, targets: np.ndarray, labels: np.ndarray, team_images: int) -> None:
         self._pending.append((logits, targets, labels))
+        self._window.images += team_images
 
     def step_done(self, lr: float) -> None:
+        self._bar.update()
+        self._window.steps += 1
         if (self._progress.step - 1) % self._config.Global.print_batch_step == 0:
-            self.settle()
+            self._settle()
             self._log_step(lr)
-        elif perf_counter() - self._settled_at > SETTLE_EVERY_SECONDS:
-            self.settle()
-        self._idle_since = perf_counter()
+        elif self._settled_at and perf_counter() - self._settled_at > SETTLE_EVERY_SECONDS:
+            self._settle()
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         progress = self._progress
         for logits, targets, labels in self._pending:
             progress.tally.add(self._backend.to_numpy(logits), targets, labels)
         self._pending.clear()
         if not math.isfinite(progress.tally.loss):
             raise Diverged(f"the loss is NaN by step {progress.step} of epoch {progress.epoch + 1}")
-        now = perf_counter()
-        progress.seconds += now - self._settled_at
-        self._settled_at = now
+        if self._settled_at:
+            seconds = perf_counter() - self._settled_at
+            progress.seconds += seconds
+            self._window.seconds += seconds
+            self._settled_at += seconds
+
+    def _steps_done(self) -> int:
+        return self._progress.epoch * self._steps + self._progress.step
 
     def log_epoch(self) -> None:
         log.info("%s[Avg]%s", self._heading(), self._scores())
 
     def _log_step(self, lr: float) -> None:
-        progress, optimizer = self._progress, self._config.Optimizer
-        assert optimizer is not None
-        now = (progress.seconds, progress.step, progress.tally.images)
-        seconds, steps, images = (a - b for a, b in zip(now, self._window, strict=True))
+        assert self._config.Optimizer is not None
+        window, self._window = self._window, _Window()
+        step_seconds = window.seconds / window.steps
         steps_left = self._config.Global.epochs * self._steps - self._steps_done()
         log.info(
             "%s[Iter: %d/%d]lr(%s): %.8f, %s, batch_cost: %.5fs, reader_cost: %.5f, "
             "ips: %.5f samples/s, eta: %s",
-            *(self._heading(), progress.step - 1, self._steps, optimizer.lr.name, lr),
-            *(self._scores(), seconds / steps, self._waited / steps, images / seconds),
-            timedelta(seconds=int(steps_left * seconds / steps)),
+            *(self._heading(), self._progress.step - 1, self._steps),
+            *(self._config.Optimizer.lr.name, lr, self._scores()),
+            *(step_seconds, window.waited / window.steps, window.images / window.seconds),
+            timedelta(seconds=int(steps_left * step_seconds)),
         )
-        self._open_window()
 
     def _heading(self) -> str:
         return f"[Train][Epoch {self._progress.epoch + 1}/{self._config.Global.epochs}]"

@@ -44,6 +44,10 @@ class Tally:
         for k in self.hits:
             self.hits[k] += int((ranks < k).sum())
 
+    def __add__(self, other: "Tally") -> "Tally":
+        hits = {k: count + other.hits[k] for k, count in self.hits.items()}
+        return Tally(hits, self.loss_sum + other.loss_sum, self.images + other.images)
+
     @property
     def loss(self) -> float:
         return self.loss_sum / max(self.images, 1)

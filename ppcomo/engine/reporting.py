@@ -1,6 +1,7 @@
 """What a run tells: PaddleClas's figures in the log, and VisualDL's curves."""
 
 import logging
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,25 +24,25 @@ def log_evaluation(epoch: int, tally: Tally) -> None:
 class Curves:
     """One point an epoch in `vdl/`. It is drawn anew from the history, so none comes twice."""
 
-    def __init__(self, folder: Path, history: list[dict[str, Any]], *, wanted: bool) -> None:
-        self._writer = None
-        if wanted and not is_installed("visualdl"):
+    def __init__(self, folder: Path, *, wanted: bool) -> None:
+        self._file = folder / "vdlrecords.ppcomo.log"
+        self._wanted = wanted and is_installed("visualdl")
+        self._drawn = 0
+        if wanted and not self._wanted:
             log.info("VisualDL is not installed, so the curves are in metrics.jsonl alone")
-        elif wanted:
-            from visualdl import LogWriter
 
-            (folder / "vdlrecords.ppcomo.log").unlink(missing_ok=True)
-            self._writer = LogWriter(str(folder), file_name="vdlrecords.ppcomo.log")
-        for line in history:
-            self.add(line)
+    def draw(self, history: list[dict[str, Any]]) -> None:
+        if not self._wanted:
+            return
+        # Not through LogWriter, whose thread dies on a full disk and leaves its caller waiting.
+        from visualdl.component.base_component import scalar
+        from visualdl.writer.record_writer import RecordWriter
 
-    def add(self, line: dict[str, Any]) -> None:
-        if self._writer:
-            for name, value in line.items():
-                if name != "epoch" and value is not None:
-                    self._writer.add_scalar(name, value, line["epoch"])
-            self._writer.flush()
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        self._file.parent.mkdir(exist_ok=True)
+        with self._file.open("ab" if self._drawn else "wb") as file:
+            for line in history[self._drawn :]:
+                for name, value in line.items():
+                    if name != "epoch" and value is not None:
+                        point = scalar(name, value, line["epoch"], round(time.time() * 1000))
+                        RecordWriter(file).write(point.SerializeToString())
+        self._drawn = len(history)

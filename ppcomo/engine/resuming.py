@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ppcomo.config import Config
+from ppcomo.engine.inputs import TrainingInputs
 from ppcomo.engine.run_folder import RunFolder
 from ppcomo.errors import UserError
 from ppcomo.settings import validate
@@ -16,7 +17,7 @@ FREE_SETTINGS = (
     *("Global.output_dir", "Global.save_inference_dir", "Global.checkpoints", "Global.device"),
     *("Global.save_interval", "Global.keep_checkpoints", "Global.print_batch_step"),
     *("Global.use_visualdl", "Global.to_static", "Global.tuned_kernels"),
-    *("Global.eval_interval", "Infer."),
+    *("Global.eval_interval", "Global.early_stop_patience", "Infer."),
     *("DataLoader.Train.loader.", "DataLoader.Eval.loader.", "DataLoader.Eval.sampler."),
 )
 """What may change while a run goes on, because the weights that it learns don't depend on it."""
@@ -38,12 +39,11 @@ def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None
     return checkpoint
 
 
-def check_same_run(
-    checkpoint: Checkpoint, config: Config, data: list[int], class_names: list[str] | None
-) -> None:
+def check_same_run(checkpoint: Checkpoint, inputs: TrainingInputs) -> None:
     """Refuse a config or data that would make the checkpoint's run another run."""
+    config = inputs.config
     saved = validate(Config, checkpoint.progress["config"], "the checkpoint's config")
-    same_data = checkpoint.progress["data"] == data
+    same_data = checkpoint.progress["data"] == inputs.fingerprints()
     differences = [
         f"{key} was {before}, and is now {now}"
         for key, before, now in _differences(saved.to_tree(), config.to_tree())
@@ -52,8 +52,12 @@ def check_same_run(
         and not (key == "Global.epochs" and now > before)
         and not (key == "Global.pretrained_model" and now is None)
     ]
-    if checkpoint.record.class_names != class_names:
+    if checkpoint.record.class_names != inputs.class_names:
         differences.append("the data has other classes")
+    if (processes := checkpoint.progress["processes"]) != inputs.team.size:
+        differences.append(
+            f"the number of processes was {processes}, and is now {inputs.team.size}"
+        )
     if differences:
         place = config.Global.checkpoints or config.output_dir
         advice = "To start a new run, choose another Global.output_dir."

@@ -19,13 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SUITE",
         help=f"any of {', '.join(SUITES)}; by default {', '.join(DEFAULT_SUITES)}",
     )
-    for option, kind, text in [
-        ("--models", str, "such as ResNet50_COMO"),
-        ("--sizes", positive, "of the images, in pixels"),
-        ("--batches", positive, "batch sizes"),
-        ("--peers", str, "only these of a suite's peers"),
-    ]:
-        parser.add_argument(option, nargs="+", type=kind, default=[], help=text)
+    parser.add_argument("--models", nargs="+", default=[], help="such as ResNet50_COMO")
+    parser.add_argument("--sizes", nargs="+", type=positive, default=[], help="in pixels")
+    parser.add_argument("--batches", nargs="+", type=positive, default=[], help="batch sizes")
+    parser.add_argument("--peers", nargs="+", default=[], help="only these of a suite's peers")
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16", "int8"], default=[])
     parser.add_argument("--rounds", type=positive, default=3, help="turns for each contender")
     parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a turn")

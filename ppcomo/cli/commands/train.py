@@ -11,5 +11,8 @@ add_arguments = add_config
 def run(args: Namespace) -> None:
     config = config_from(args, training=True)
     from ppcomo.engine.training import train
+    from ppcomo.team import join_team
 
-    print(json.dumps(train(config)[-1]))
+    history = train(config)
+    if join_team(config.Global.backend, config.Global.device).leads:
+        print(json.dumps(history[-1]))
