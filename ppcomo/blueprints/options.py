@@ -1,6 +1,6 @@
 """What `Arch` can set, and the paper's rule for where COMO goes."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 from pydantic import field_validator
@@ -9,6 +9,7 @@ from ppcomo.blueprints.parts import Como, Conv, Part, Pool
 from ppcomo.settings import Count, Settings
 
 SMALL_IMAGE = 64
+FULL_WIDTH = 64
 
 
 class Options(Settings):
@@ -24,7 +25,7 @@ class Options(Settings):
 
 class PlainOptions(Options):
     stem: Literal["small", "large"] | None = None
-    width: Count = 64
+    width: Count = FULL_WIDTH
 
     @property
     def large_stem(self) -> bool:
@@ -32,6 +33,10 @@ class PlainOptions(Options):
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "stem": "large" if self.large_stem else "small"}
+
+    def scaled(self, channels: int) -> int:
+        """A full-size network's number of channels, at this `width`."""
+        return max(1, round(channels * self.width / FULL_WIDTH))
 
     def inner(self, conv: Conv) -> Conv:
         """What stands in place of an ordinary convolution after the stem."""
@@ -45,14 +50,16 @@ class PlainOptions(Options):
 class ResidualOptions(PlainOptions):
     shortcut: Literal["strided", "avgpool"] = "strided"
 
-    def projection(self, in_channels: int, out_channels: int, stride: int) -> Part:
+    def projection(
+        self, in_channels: int, out_channels: int, stride: int, *, batch_norm: bool = True
+    ) -> Part:
         """A block's shortcut: nothing where the shape stays, else a reduction layer."""
         if stride == 1 and in_channels == out_channels:
             return ()
+        conv = Conv(in_channels, out_channels, 1, batch_norm=batch_norm, relu=False)
         if stride > 1 and self.shortcut == "avgpool":
-            pool = Pool("avg", stride, stride, ceil_mode=True)
-            return [pool, self.reduction(Conv(in_channels, out_channels, 1, relu=False))]
-        return self.reduction(Conv(in_channels, out_channels, 1, stride, relu=False))
+            return [Pool("avg", stride, stride, ceil_mode=True), self.reduction(conv)]
+        return self.reduction(replace(conv, stride=stride))
 
 
 class ComoOptions(PlainOptions):

@@ -33,6 +33,8 @@ def stem(options: PlainOptions, channels: int) -> list[Part]:
 class ResNet:
     body: Body
     depths: Sequence[int]
+    gate: Callable[[int], Part] | None = None
+    """(channels) -> what ends each residual branch."""
 
     def __call__(self, options: ResidualOptions) -> Blueprint:
         channels = options.width
@@ -43,8 +45,9 @@ class ResNet:
                 stride = 2 if stage > 0 and index == 0 else 1
                 convs = self.body(channels, options.width * 2**stage, stride)
                 shortcut = options.projection(channels, convs[-1].out_channels, stride)
-                blocks.append(Residual([options.inner(conv) for conv in convs], shortcut))
                 channels = convs[-1].out_channels
+                gate = [self.gate(channels)] if self.gate else []
+                blocks.append(Residual([*map(options.inner, convs), *gate], shortcut))
             network[f"stage{stage + 1}"] = blocks
         return network | {"head": Head(channels, options.class_num)}
 

@@ -1,0 +1,5 @@
+_base_: base/cifar100.yaml
+
+Arch:
+  name: ResNeXt101
+  class_num: 100

@@ -1,0 +1,5 @@
+_base_: base/cifar100.yaml
+
+Arch:
+  name: SE_ResNet50
+  class_num: 100

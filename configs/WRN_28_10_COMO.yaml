@@ -1,0 +1,5 @@
+_base_: base/cifar100.yaml
+
+Arch:
+  name: WRN_28_10_COMO
+  class_num: 100

@@ -1,0 +1,45 @@
+"""Xception: residual blocks of depthwise separable convolutions."""
+
+from itertools import pairwise
+
+from ppcomo.blueprints.options import PlainOptions
+from ppcomo.blueprints.parts import Blueprint, Conv, Head, Part, Pool, Relu, Residual
+from ppcomo.models import register_network
+
+MIDDLE_BLOCKS = 8
+
+
+def separables(*widths: int, last_relu: bool = False) -> list[Part]:
+    """A separable convolution from each width to the next, with ReLU between them."""
+    layers: list[Part] = []
+    for number, (channels, width) in enumerate(pairwise(widths), start=2):
+        layers += [
+            Conv(channels, channels, groups=channels, batch_norm=False, bias=False, relu=False),
+            Conv(channels, width, 1, relu=last_relu or number < len(widths)),
+        ]
+    return layers
+
+
+def pooled_block(*widths: int, stride: int = 2, first_relu: bool = True) -> Residual:
+    body = [*[Relu()] * first_relu, *separables(*widths), Pool("max", 3, stride, padding=1)]
+    return Residual(body, Conv(widths[0], widths[-1], 1, stride, relu=False), relu=False)
+
+
+def xception(options: PlainOptions) -> Blueprint:
+    c32, c64, c128, c256, c728 = map(options.scaled, (32, 64, 128, 256, 728))
+    c1024, c1536, c2048 = map(options.scaled, (1024, 1536, 2048))
+    stride, padding = (2, 0) if options.large_stem else (1, 1)
+    return {
+        "stem": [Conv(3, c32, 3, stride, padding), Conv(c32, c64, 3, 1, padding)],
+        "entry": [
+            pooled_block(c64, c128, c128, first_relu=False),
+            pooled_block(c128, c256, c256),
+            pooled_block(c256, c728, c728, stride=stride),
+        ],
+        "middle": [Residual([Relu(), *separables(*[c728] * 4)], relu=False)] * MIDDLE_BLOCKS,
+        "exit": [pooled_block(c728, c728, c1024), *separables(c1024, c1536, c2048, last_relu=True)],
+        "head": Head(c2048, options.class_num),
+    }
+
+
+register_network("Xception", xception, PlainOptions, como=False)
