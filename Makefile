@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 DIGITS := -c configs/quick_start/digits.yaml
 TRAINED := $(DIGITS) -o Global.pretrained_model=output/digits/latest
+EXPORTED := output/digits/inference
+SAMPLES := output/digits/samples
 
 .PHONY: install demo lint test test-all
 
@@ -10,6 +12,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/python tools/train.py $(DIGITS)
 	$(BIN)/python tools/eval.py $(TRAINED)
+	$(BIN)/python tools/export_model.py $(TRAINED) -o Global.save_inference_dir=$(EXPORTED)
+	$(BIN)/python tools/sample_digits.py $(SAMPLES)
+	$(BIN)/python tools/infer.py --export $(EXPORTED) $(SAMPLES) -o Infer.PostProcess.topk=2
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -31,6 +36,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-for-tests: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python tools/install.py test
+	$(BIN)/python tools/install.py test deploy
 	$(BIN)/pip install --quiet --no-deps paddleclas==2.6.0
 	touch $@ .venv/installed

@@ -1,0 +1,1 @@
+"""From trained weights to a checked export, and from an export to answers."""

@@ -1,0 +1,43 @@
+"""Prediction from trained weights: the answers that an export has to give."""
+
+import numpy as np
+
+from ppcomo.config import Config
+from ppcomo.data.transform import TRANSFORMS, Transform, default_transforms
+from ppcomo.deploy.classifier import Classifier, preprocess
+from ppcomo.deploy.labels import class_names
+from ppcomo.engine.losses import log_softmax
+from ppcomo.engine.trained import Trained
+from ppcomo.errors import UserError
+
+
+def classifier_of(trained: Trained) -> Classifier:
+    config = trained.config
+    count, transforms = config.Arch.class_num, _transforms(config)
+    assert count is not None
+    names = class_names(config.Infer.PostProcess.class_id_map_file, trained.class_names, count)
+    try:  # The transforms have the last word on the size: some evaluate larger than they train.
+        shape = preprocess(transforms, noise(config, 1)).shape[1:]
+    except UserError as error:
+        raise UserError(f"the transforms don't suit Global.image_shape: {error}") from None
+
+    def network(images: np.ndarray) -> np.ndarray:
+        return np.exp(log_softmax(trained.backend.predict(images)))
+
+    return Classifier(network, transforms, shape, count, names)
+
+
+def noise(config: Config, count: int) -> np.ndarray:
+    """Random pictures of the config's size, the same each time."""
+    _, height, width = config.Global.image_shape
+    return np.random.default_rng(0).integers(256, size=(count, height, width, 3), dtype=np.uint8)
+
+
+def _transforms(config: Config) -> list[Transform]:
+    """`Infer.transforms`, else those of evaluation, else the usual ones for the image size."""
+    if config.Infer.transforms is not None:
+        return config.Infer.transforms
+    if (split := config.DataLoader.Eval) and split.dataset.transform_ops is not None:
+        return split.dataset.transform_ops
+    usual = default_transforms(*config.Global.image_shape[1:], training=False)
+    return [TRANSFORMS[name](**given) for op in usual for name, given in op.items()]  # type: ignore

@@ -1,0 +1,159 @@
+"""Writing an ONNX model.
+
+The layers of `ppcomo.arch` are written directly, with any Paddle and any Python. A model that has
+other layers goes through paddle2onnx, which needs Paddle 3 and a Python before 3.13.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from paddle import Tensor, nn
+
+from ppcomo import __version__
+from ppcomo.arch import units
+from ppcomo.arch.como import COMO
+from ppcomo.deploy.libraries import require_extra
+from ppcomo.deploy.paddle_format import write_paddle
+from ppcomo.errors import UserError
+
+OPSET = 13
+_PADDLE2ONNX = f"""
+import sys, paddle2onnx
+paddle2onnx.export(*sys.argv[1:], opset_version={OPSET}, optimize_tool=None)
+"""
+
+
+class _ForeignLayer(Exception):
+    pass
+
+
+def to_onnx(model: nn.Layer, image_shape: tuple[int, ...], class_num: int) -> onnx.ModelProto:
+    """The model, whose batch norms are folded, with a free batch size and a softmax at its end."""
+    graph = _Graph()
+    try:
+        logits = graph.layer(model, "x")
+    except _ForeignLayer:
+        return _convert(model, image_shape)
+    graph.nodes.append(helper.make_node("Softmax", [logits], ["probabilities"], axis=1))
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])]
+        for name, shape in [("x", image_shape), ("probabilities", [class_num])]
+    )
+    return helper.make_model_gen_version(
+        helper.make_graph(graph.nodes, "classifier", inputs, outputs, graph.weights),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="ppcomo",
+        producer_version=__version__,
+    )
+
+
+def _convert(model: nn.Layer, image_shape: tuple[int, ...]) -> onnx.ModelProto:
+    """In a process of its own, because paddle2onnx aborts on an operator that it lacks."""
+    require_extra("paddle2onnx")
+    with TemporaryDirectory() as scratch:
+        files = [*write_paddle(model, image_shape, Path(scratch)), Path(scratch, "model.onnx")]
+        command = [sys.executable, "-c", _PADDLE2ONNX, *map(str, files)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode or not files[-1].exists():
+            said = (done.stdout + done.stderr).splitlines()
+            causes = [line for line in said if "error" in line.lower()] or said
+            advice = "paddle2onnx cannot convert the model; `--format paddle` may work. It said:"
+            raise UserError("\n  ".join([advice, *causes[:4]]))
+        return onnx.load(files[-1])
+
+
+class _Graph:
+    """Each method adds nodes, and returns the name of their result."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: list[onnx.TensorProto] = []
+
+    def node(self, kind: str, *inputs: str | Tensor | np.ndarray, **attributes: Any) -> str:
+        names = [it if isinstance(it, str) else self.weight(it) for it in inputs]
+        name = f"{kind.lower()}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, names, [name], name, **attributes))
+        return name
+
+    def weight(self, values: Tensor | np.ndarray) -> str:
+        name = f"weight_{len(self.weights)}"
+        self.weights.append(numpy_helper.from_array(np.asarray(values), name))
+        return name
+
+    def layer(self, it: nn.Layer, x: str) -> str:
+        kind = type(it)  # Not isinstance: a subclass may compute something else.
+        if kind is nn.Sequential:
+            for index in range(len(it)):
+                x = self.layer(it[index], x)
+            return x
+        if kind is units.ConvUnit:
+            return self.relu(self.conv(it.conv, x), it.relu)
+        if kind is COMO:
+            return self.relu(self.maximum(it, self.conv(it.conv, x)), it.relu)
+        if kind is units.Block:
+            shortcut, body = self.layer(it.shortcut, x), self.layer(it.body, x)
+            return self.relu(self.node("Add", body, shortcut), it.relu)
+        if kind is units.Concat:
+            return self.node("Concat", *(self.layer(branch, x) for branch in it.branches), axis=1)
+        if kind is units.NormUnit:
+            numbers = it.bn.weight, it.bn.bias, it.bn._mean, it.bn._variance
+            return self.relu(self.node("BatchNormalization", x, *numbers, epsilon=it.bn._epsilon))
+        if kind is units.Gate:
+            hidden = self.relu(self.linear(it.squeeze, self.means(x)))
+            gates = self.node("Sigmoid", self.linear(it.excite, hidden))
+            return self.node("Mul", x, self.node("Unsqueeze", gates, np.array([2, 3], np.int64)))
+        if kind is units.Classifier:
+            return self.linear(it.fc, self.means(x))
+        if kind in (nn.MaxPool2D, nn.AvgPool2D):
+            return self.pool(it, x)
+        if kind is nn.ReLU:
+            return self.relu(x)
+        if kind is nn.Dropout and it.mode == "upscale_in_train":
+            return x
+        raise _ForeignLayer
+
+    def relu(self, x: str, wanted: bool = True) -> str:
+        return self.node("Relu", x) if wanted else x
+
+    def means(self, x: str) -> str:
+        return self.node("Flatten", self.node("GlobalAveragePool", x))
+
+    def linear(self, it: nn.Linear, x: str) -> str:
+        return self.node("Gemm", x, it.weight, it.bias)
+
+    def conv(self, it: nn.Conv2D, x: str) -> str:
+        numbers = [it.weight] if it.bias is None else [it.weight, it.bias]
+        window = _window(it._kernel_size, it._stride, it._padding)
+        return self.node("Conv", x, *numbers, group=it._groups, **window)
+
+    def pool(self, it: nn.Layer, x: str) -> str:
+        window = _window(it.ksize, it.stride or it.ksize, it.padding)
+        window["ceil_mode"] = int(it.ceil_mode)
+        if isinstance(it, nn.MaxPool2D):
+            return self.node("MaxPool", x, **window)
+        return self.node("AveragePool", x, count_include_pad=int(not it.exclusive), **window)
+
+    def maximum(self, it: COMO, wide: str) -> str:
+        if it.splits == 1:
+            return wide
+        if it.groups > 1:
+            channels = np.arange(it.splits * it.out_channels, dtype=np.int64)
+            by_split = channels.reshape(it.groups, it.splits, -1).swapaxes(0, 1)
+            splits = [self.node("Gather", wide, part.ravel(), axis=1) for part in by_split]
+        else:
+            splits = [f"{wide}_split_{index}" for index in range(it.splits)]
+            self.nodes.append(helper.make_node("Split", [wide], splits, f"{wide}_split", axis=1))
+        return self.node("Max", *splits)
+
+
+def _window(size: Any, stride: Any, padding: Any) -> dict[str, Any]:
+    if isinstance(padding, str) or np.size(padding) > 2:
+        raise _ForeignLayer
+    size, stride, padding = (np.broadcast_to(it, 2).tolist() for it in (size, stride, padding))
+    return {"kernel_shape": size, "strides": stride, "pads": padding * 2}
