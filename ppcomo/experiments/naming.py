@@ -41,9 +41,13 @@ def architecture(config: Config) -> str:
 
 
 def mixing(config: Config) -> list[str]:
-    """Such as `mixup`."""
-    operators = config.split("Train").dataset.batch_transform_ops
-    return [operator.name.removesuffix("Operator").lower() for operator in operators]
+    """Such as `mixup`, or `mixup alpha=0.2`."""
+    words = []
+    for operator in config.split("Train").dataset.batch_transform_ops:
+        settings = operator.model_dump(mode="json", exclude_defaults=True)
+        name = operator.name.removesuffix("Operator").lower()
+        words.append(" ".join([name, *(f"{key}={value}" for key, value in settings.items())]))
+    return words
 
 
 def variant(config: Config) -> str:

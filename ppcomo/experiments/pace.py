@@ -3,6 +3,7 @@
 import logging
 import math
 import multiprocessing
+import signal
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -25,7 +26,7 @@ OVERHEAD = 1.1
 START_SECONDS = 5
 
 
-def estimate_seconds(jobs: Sequence[Job]) -> list[float | None]:
+def estimate_seconds(jobs: Sequence[Job], *, may_probe: bool = True) -> list[float | None]:
     """What is left of each job, scaled by GFLOPs from the nearest network whose speed is known.
 
     Speeds come from the jobs' own finished epochs; before there are any, from a few timed steps.
@@ -36,7 +37,7 @@ def estimate_seconds(jobs: Sequence[Job]) -> list[float | None]:
         for job, work in zip(jobs, flops, strict=True)
         if work and (run := job.run()) and run.metrics
     }
-    if not speeds and any(flops):
+    if may_probe and not speeds and any(flops):
         by_work = {work: job.config for job, work in zip(jobs, flops, strict=True) if work}
         speeds = probe({work: by_work[work] for work in (min(by_work), max(by_work))})
     return [_seconds(job, work, speeds) for job, work in zip(jobs, flops, strict=True)]
@@ -60,11 +61,16 @@ def probe(configs: dict[int, Config]) -> dict[int, float]:
     log.info("Timing a few steps, to estimate the rest")
     trees = [config.to_tree() for config in configs.values()]
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), process.tune) as pool:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare) as pool:
             return dict(zip(configs, pool.map(_time_steps, trees), strict=True))
     except Exception as error:  # Whatever it is, the run that meets it will report it.
         log.warning("No estimate of the time: %s", error)
         return {}
+
+
+def _prepare() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    process.tune()
 
 
 def _time_steps(tree: dict[str, Any]) -> float:

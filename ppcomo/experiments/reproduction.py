@@ -16,6 +16,8 @@ from ppcomo.frameworks import require
 from ppcomo.tables import markdown_table
 
 log = logging.getLogger(__name__)
+SHORT_LIMIT_SECONDS = 60
+"""A shorter time limit has no room for timing steps first."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,10 @@ class Reproduction:
     def unfinished(self) -> list[Job]:
         return [job for job in self.jobs if not job.is_finished()]
 
-    def describe(self) -> str:
+    def describe(self, time_limit: float) -> str:
         """A table of the jobs, and about how long the rest of them will take."""
-        seconds, rows = estimate_seconds(self.jobs), []
+        seconds = estimate_seconds(self.jobs, may_probe=time_limit >= SHORT_LIMIT_SECONDS)
+        rows = []
         for job, needed in zip(self.jobs, seconds, strict=True):
             config, epochs = job.config, job.config.Global.epochs
             time = "?" if needed is None else in_words(needed) if needed else "finished"

@@ -36,7 +36,7 @@ class Run:
     def finished(self) -> bool:
         """It has trained all its epochs, or was ended early by its own rule."""
         last_sitting = self._log.rpartition("INFO: Training ")[2]
-        ended = len(self.metrics) >= self.config.Global.epochs or "INFO: Finished." in last_sitting
+        ended = len(self.metrics) >= self.config.Global.epochs or "INFO: Finished" in last_sitting
         return ended and bool(self.metrics)
 
     @property
@@ -51,8 +51,8 @@ class Run:
 
     @property
     def machines(self) -> list[str]:
-        """The framework and device of each sitting."""
-        return re.findall(r"INFO: Training \S+ with (.+)", self._log)
+        """How each sitting was trained, as in `in float32 with Paddle 3.3.1 on the cpu`."""
+        return re.findall(r"INFO: Training \S+ (.*with .+)", self._log)
 
     @cached_property
     def fingerprints(self) -> list[int] | None:

@@ -2,24 +2,41 @@
 
 import json
 import logging
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from ppcomo.cli.arguments import add_config, config_from
 
 log = logging.getLogger(__name__)
-add_arguments = add_config
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        "--details",
+        type=Path,
+        metavar="FOLDER",
+        help="also write each class's precision, recall and F1, a picture of the confusion "
+        "matrix, and each image's prediction",
+    )
 
 
 def run(args: Namespace) -> None:
     config = config_from(args)
     from ppcomo.engine.evaluation import evaluate
     from ppcomo.engine.inputs import evaluation_batches
+    from ppcomo.engine.predictions import Predictions
     from ppcomo.engine.reporting import log_evaluation
     from ppcomo.engine.trained import Trained
 
     trained = Trained.of(config)
     batches = evaluation_batches(trained.config, trained.class_names)
+    if args.details:
+        args.details.mkdir(parents=True, exist_ok=True)
     log.info("Evaluating %s with %s", config.Arch.name, trained.backend.describe())
-    tally = evaluate(trained.backend.predict, batches, trained.config)
+    predictions = Predictions(batches, trained.class_names)
+    tally = evaluate(trained.backend.predict, batches, trained.config, predictions.observe)
     log_evaluation(0, tally)
+    if args.details:
+        predictions.write(args.details)
     print(json.dumps(tally.scores()))

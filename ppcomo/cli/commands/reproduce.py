@@ -84,8 +84,9 @@ def run(args: Namespace) -> int:
     )
     if not args.dry_run:
         experiment.finish.check()
+        (root / "runs").mkdir(parents=True, exist_ok=True)
     reproduction = Reproduction.of(experiment, configs, root, path.stem)
-    print(reproduction.describe(), file=sys.stdout if args.dry_run else sys.stderr)
+    print(reproduction.describe(limit), file=sys.stdout if args.dry_run else sys.stderr)
     if args.dry_run:
         return 0
     outcome = run_queue(reproduction.unfinished(), deadline, [*args.early_imports, *args.imports])

@@ -1,1 +1,72 @@
-"""Tables and plots from finished runs."""
+"""Tables and plots from finished runs: Markdown, CSV and one self-contained page."""
+
+import logging
+import re
+from base64 import b64encode
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from ppcomo.errors import UserError
+from ppcomo.experiments.report import cells
+from ppcomo.experiments.report.plots import plots_of
+from ppcomo.experiments.report.sections import Section, sections_of
+from ppcomo.experiments.runs import Run
+from ppcomo.files import read_text, write_text, write_whole
+from ppcomo.spreadsheets import write_csv
+from ppcomo.tables import markdown_table
+
+log = logging.getLogger(__name__)
+
+
+def write_report(runs: Sequence[Run], folder: Path, title: str) -> str:
+    """Write report.md, results.csv, report.html and plots/. Returns the tables as Markdown."""
+    sections = [(section, plots_of(section)) for section in sections_of(_scored(runs))]
+    (folder / "plots").mkdir(parents=True, exist_ok=True)
+    blocks = [f"# {_escaped(title)}", cells.LEGEND]
+    for number, (section, plots) in enumerate(sections, start=1):
+        blocks.append(_markdown(section))
+        for plot in plots:
+            name = f"plots/{number}-{plot.name}.svg"
+            with write_whole(folder / name) as file:
+                file.write(plot.svg)
+            blocks.append(f"![{plot.caption}]({name})")
+    write_text(folder / "report.md", "\n\n".join(blocks) + "\n")
+
+    records = [cells.record(section, row) for section, _ in sections for row in section.rows]
+    write_csv(folder / "results.csv", list(records[0]), [list(it.values()) for it in records])
+
+    source = read_text(Path(__file__).with_name("page.html"))
+    page = jinja2.Template(source, autoescape=True, trim_blocks=True)
+    html = page.render(title=title, sections=sections, tables=cells, base64=b64encode)
+    write_text(folder / "report.html", html)
+    log.info("The report is in %s, beside report.md and results.csv", folder / "report.html")
+    return "\n\n".join(_markdown(section) for section, _ in sections)
+
+
+def _scored(runs: Sequence[Run]) -> list[Run]:
+    scored = []
+    for run in runs:
+        if not run.finished:
+            done, epochs = len(run.metrics), run.config.Global.epochs
+            log.warning("Leaving out %s: it has done %d of %d epochs", run.folder, done, epochs)
+        elif run.metrics[-1].get("eval_top1") is None:
+            log.warning("Leaving out %s: its last epoch was not evaluated", run.folder)
+        else:
+            scored.append(run)
+    if not scored:
+        raise UserError("nothing to report: none of these runs is finished and evaluated")
+    return scored
+
+
+def _markdown(section: Section) -> str:
+    rows = [[_escaped(cell) for cell in cells.cells(row)] for row in section.rows]
+    table = markdown_table(cells.header(section), rows, left=2)
+    notes = " ".join(map(_escaped, cells.notes(section)))
+    return "\n\n".join(filter(None, [f"## {_escaped(section.title)}", notes, table]))
+
+
+def _escaped(text: str) -> str:
+    """Text that Markdown shows as it is. An underscore inside a word needs nothing."""
+    return re.sub(r"[\\`*<&$]|\](?=\()|(?<!\w)_", r"\\\g<0>", " ".join(text.split()))

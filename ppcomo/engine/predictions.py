@@ -1,0 +1,96 @@
+"""An evaluation in detail: each image's prediction, each class's scores, and the confusions."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ppcomo.data.batches import Batch, Batches
+from ppcomo.engine.losses import log_softmax
+from ppcomo.files import write_whole
+from ppcomo.spreadsheets import write_csv
+
+log = logging.getLogger(__name__)
+MAX_NAMED_CLASSES, MAX_COUNTED_CLASSES, MAX_DRAWN_CLASSES = 260, 25, 1000
+"""In the picture: up to which it names the classes, prints the counts, and has a row for each."""
+
+
+class Predictions:
+    """Give `observe` to `evaluate`, then call `write`."""
+
+    def __init__(self, batches: Batches, class_names: list[str] | None) -> None:
+        self._dataset = batches.dataset
+        numbers = [str(number) for number in range(batches.class_num)]
+        self._names = class_names or batches.dataset.class_names or numbers
+        self._predicted = np.full(len(batches.dataset), -1)
+        """-1 for an image that was skipped."""
+        self._scores = np.zeros(len(batches.dataset))
+
+    def observe(self, batch: Batch, logits: np.ndarray) -> None:
+        self._predicted[batch.indices] = logits.argmax(axis=1)
+        self._scores[batch.indices] = np.exp(log_softmax(logits).max(axis=1))
+
+    def write(self, folder: Path) -> None:
+        seen = np.flatnonzero(self._predicted >= 0)
+        labels, predicted = self._dataset.labels[seen], self._predicted[seen]
+        header = ["image", "class_id", "class", "predicted_id", "predicted", "score", "correct"]
+        write_csv(folder / "predictions.csv", header, self._image_rows(seen))
+        header = ["class_id", "class", "precision", "recall", "f1", "images"]
+        write_csv(folder / "per_class.csv", header, _class_rows(labels, predicted, self._names))
+        _draw_confusions(labels, predicted, self._names, folder / "confusion_matrix.png")
+        log.info("Wrote per_class.csv, confusion_matrix.png and predictions.csv in %s", folder)
+
+    def _image_rows(self, indices: np.ndarray) -> Iterator[list[object]]:
+        images, names = self._dataset.images, self._names
+        for index in indices.tolist():
+            label, guess = int(self._dataset.labels[index]), int(self._predicted[index])
+            image = images[index] if isinstance(images, list) else index
+            score = round(float(self._scores[index]), 6)
+            yield [image, label, names[label], guess, names[guess], score, int(label == guess)]
+
+
+def _class_rows(
+    labels: np.ndarray, predicted: np.ndarray, names: list[str]
+) -> Iterator[list[object]]:
+    """A score is left empty where it would be 0 / 0."""
+    images, guesses, hits = (
+        np.bincount(classes, minlength=len(names)).tolist()
+        for classes in (labels, predicted, labels[labels == predicted])
+    )
+    for number, name in enumerate(names):
+        wholes = guesses[number], images[number], (guesses[number] + images[number]) / 2
+        scores = [round(hits[number] / whole, 6) if whole else None for whole in wholes]
+        yield [number, name, *scores, images[number]]
+
+
+def _draw_confusions(
+    labels: np.ndarray, predicted: np.ndarray, names: list[str], path: Path
+) -> None:
+    from matplotlib.colors import PowerNorm
+    from matplotlib.figure import Figure
+
+    classes = len(names)
+    edges = (-0.5, classes - 0.5)
+    counts, *_ = np.histogram2d(labels, predicted, min(classes, MAX_DRAWN_CLASSES), [edges, edges])
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    side = min(5 + 0.11 * classes, 30) if classes <= MAX_NAMED_CLASSES else 14
+    figure = Figure((side + 1, side), layout="constrained")
+    axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
+    # The square root lets rare confusions show beside the diagonal.
+    norm, extent = PowerNorm(0.5, 0, 1), (*edges, *edges[::-1])
+    picture = axes.imshow(shares, "Blues", norm, interpolation="nearest", extent=extent)
+    figure.colorbar(picture, shrink=0.6, aspect=40, label="share of the true class")
+    if classes <= MAX_NAMED_CLASSES:
+        short = [name if len(name) <= 30 else f"{name[:29]}…" for name in names]
+        size = 9 if classes <= MAX_COUNTED_CLASSES else 7
+        axes.set_xticks(range(classes), short, size=size, parse_math=False, rotation=90)
+        axes.set_yticks(range(classes), short, size=size, parse_math=False)
+    for row, column in np.argwhere(counts) if classes <= MAX_COUNTED_CLASSES else ():
+        colour = "white" if shares[row, column] > 0.4 else "black"
+        count = f"{counts[row, column]:.0f}"
+        axes.text(column, row, count, color=colour, ha="center", va="center", size=8)
+    with write_whole(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(file, format="png", dpi=110)

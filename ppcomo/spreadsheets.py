@@ -1,0 +1,23 @@
+"""CSV files in which users' text stays text."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+
+from ppcomo.files import write_text
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. None is empty."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, row) for row in chain([header], rows))
+    write_text(path, text.getvalue())
+
+
+def _inert(cell: object) -> object:
+    is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{cell}" if is_formula else cell
