@@ -13,7 +13,7 @@ from ppcomo.errors import UserError
 
 def classifier_of(trained: Trained) -> Classifier:
     config = trained.config
-    count, transforms = config.Arch.class_num, _transforms(config)
+    count, transforms = config.Arch.class_num, prediction_transforms(config)
     assert count is not None
     names = class_names(config.Infer.PostProcess.class_id_map_file, trained.class_names, count)
     try:  # The transforms have the last word on the size: some evaluate larger than they train.
@@ -33,7 +33,7 @@ def noise(config: Config, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(256, size=(count, height, width, 3), dtype=np.uint8)
 
 
-def _transforms(config: Config) -> list[Transform]:
+def prediction_transforms(config: Config) -> list[Transform]:
     """`Infer.transforms`, else those of evaluation, else the usual ones for the image size."""
     if config.Infer.transforms is not None:
         return config.Infer.transforms

@@ -8,7 +8,9 @@ import numpy as np
 
 from ppcomo.config import Config
 from ppcomo.data.batches import Batch, Batches
+from ppcomo.deploy.folder import Export
 from ppcomo.deploy.manifest import Precision
+from ppcomo.deploy.runtimes import default_threads, load_runtime
 from ppcomo.engine.evaluation import evaluate
 from ppcomo.engine.losses import log_softmax
 from ppcomo.errors import RunError
@@ -38,12 +40,16 @@ def difference(probabilities: np.ndarray, logits: np.ndarray) -> float:
     return float(gap / max(np.abs(logits).max(), 1))
 
 
-def check_answers(export: Network, trained: Network, images: np.ndarray) -> float:
-    """Compare an fp32 export on the first image alone, and on all. `trained` returns logits."""
+def check_answers(export: Export, trained: Network, images: np.ndarray) -> float:
+    """Compare each fp32 graph on the first image alone, and on all. `trained` returns logits."""
     logits = trained(images)
     if not np.isfinite(logits).all():
         raise FailedCheck("the trained model's own outputs hold NaN or infinity")
-    return max(_within("fp32", difference(export(images[:n]), logits[:n])) for n in (1, None))
+    gaps = []
+    for model in export.models:
+        run = load_runtime([model], "fp32", default_threads())
+        gaps += [_within("fp32", difference(run(images[:n]), logits[:n])) for n in (1, None)]
+    return max(gaps)
 
 
 def check_accuracy(

@@ -12,7 +12,7 @@ from ppcomo.data.batches import Batches
 from ppcomo.deploy.checkpoints import classifier_of, noise
 from ppcomo.deploy.checks import check_accuracy, check_answers
 from ppcomo.deploy.classifier import preprocess
-from ppcomo.deploy.folder import publishing
+from ppcomo.deploy.folder import Export, publishing
 from ppcomo.deploy.libraries import require_extra
 from ppcomo.deploy.manifest import Format, Manifest, Precision
 from ppcomo.deploy.predictor import Predictor
@@ -54,7 +54,7 @@ def export(
     with publishing(folder, model_format) as draft:
         write_model(trained.backend.model, manifest, draft)
         images = preprocess(manifest.transforms, noise(config, 5))
-        found = {"difference": check_answers(Predictor(draft).run, reference, images)}
+        found = {"difference": check_answers(Export.open(draft), reference, images)}
         if precision != "fp32":
             reduce_precision(manifest, draft, _calibration(config, trained.class_names))
             served = Predictor(draft)

@@ -18,17 +18,15 @@ from ppcomo.deploy.manifest import MANIFEST, Contents, Manifest, digest
 from ppcomo.errors import UserError
 
 _DRAFT, _READY = ".exporting", ".exported"
-_FILES = {
-    "onnx": [{"inference.onnx"}],
-    "paddle": [{graph, "inference.pdiparams"} for graph in ("inference.json", "inference.pdmodel")],
-}
+_GRAPHS = {"onnx": ["inference.onnx"], "paddle": ["inference.json", "inference.pdmodel"]}
+_WEIGHTS = {"onnx": [], "paddle": ["inference.pdiparams"]}
 
 
 @dataclass(frozen=True)
 class Export:
     manifest: Manifest
-    files: list[Path]
-    """The graph, then the weights if they are apart."""
+    models: list[list[Path]]
+    """For each graph, newest kind first: its file, then the weights' if they are apart."""
 
     @classmethod
     def open(cls, folder: Path) -> "Export":
@@ -39,17 +37,17 @@ class Export:
                 f"{folder} is not an export: {problem}. `ppcomo export_model` makes one."
             )
         manifest = Manifest.read(_current(folder, MANIFEST))
-        if set(manifest.files) not in _FILES[manifest.format]:
-            raise UserError(
-                f"{folder / MANIFEST} doesn't list the files of a {manifest.format} model"
-            )
-        files = {_current(folder, name): sha256 for name, sha256 in manifest.files.items()}
-        for path, sha256 in files.items():
-            if not path.is_file():
+        graphs = [name for name in _GRAPHS[manifest.format] if name in manifest.files]
+        weights = _WEIGHTS[manifest.format]
+        if not graphs or set(manifest.files) != {*graphs, *weights}:
+            raise UserError(f"{folder / MANIFEST} doesn't list a {manifest.format} model's files")
+        for name, sha256 in manifest.files.items():
+            if not (path := _current(folder, name)).is_file():
                 raise UserError(f"{path} is missing; copy the whole exported folder")
             if digest(path) != sha256:
                 raise UserError(f"{path} is damaged, cut short or from another export")
-        return cls(manifest, sorted(files, key=lambda path: path.suffix == ".pdiparams"))
+        models = [[_current(folder, name) for name in (graph, *weights)] for graph in graphs]
+        return cls(manifest, models)
 
 
 def is_export(folder: Path) -> bool:
@@ -75,7 +73,7 @@ def publishing(folder: Path, model_format: str) -> Iterator[Path]:
         ) from None
     try:
         _move_in(folder)
-        _refuse_to_overwrite(folder, set().union(*_FILES[model_format]))
+        _refuse_to_overwrite(folder, {*_GRAPHS[model_format], *_WEIGHTS[model_format]})
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         yield draft

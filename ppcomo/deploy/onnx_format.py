@@ -61,10 +61,10 @@ def _convert(model: nn.Layer, image_shape: tuple[int, ...]) -> onnx.ModelProto:
         command = [sys.executable, "-c", _PADDLE2ONNX, *map(str, files)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode or not files[-1].exists():
-            said = (done.stdout + done.stderr).splitlines()
-            causes = [line for line in said if "error" in line.lower()] or said
+            # It names operators on standard output; a Python error ends standard error.
+            causes = done.stdout.splitlines() or done.stderr.splitlines()[-1:]
             advice = "paddle2onnx cannot convert the model; `--format paddle` may work. It said:"
-            raise UserError("\n  ".join([advice, *causes[:4]]))
+            raise UserError("\n  ".join([advice, *causes[-5:]]))
         return onnx.load(files[-1])
 
 

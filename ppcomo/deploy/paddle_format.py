@@ -1,11 +1,19 @@
 """Writing a Paddle Inference model, as PaddleClas does: a free batch size, the softmax inside."""
 
+import filecmp
+import logging
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
+from paddle.base.layer_helper import LayerHelper
 
 from ppcomo.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def write_paddle(model: nn.Layer, image_shape: tuple[int, ...], folder: Path) -> list[Path]:
@@ -21,4 +29,44 @@ def write_paddle(model: nn.Layer, image_shape: tuple[int, ...], folder: Path) ->
     except Exception as error:  # Tracing runs the model's own code, which can raise anything.
         raise UserError(f"Paddle cannot make a static graph of the model: {error}") from None
     (folder / "inference.pdiparams.info").unlink(missing_ok=True)  # A pickle, for training only.
+    if (graph := folder / "inference.pdmodel").exists():
+        _remove_call_stacks(graph)
     return sorted(folder.glob("inference.*"), key=lambda path: path.suffix == ".pdiparams")
+
+
+def add_paddle2_graph(model: nn.Layer, image_shape: tuple[int, ...], folder: Path) -> None:
+    """Put `inference.pdmodel` beside Paddle 3's `inference.json`, for the same weights file.
+
+    Paddle 2 needs it, and so does PaddleClas 2.6, whose predictor fails on any `inference.json`.
+    """
+    if (folder / "inference.pdmodel").exists():
+        return
+    with (
+        TemporaryDirectory(dir=folder) as scratch,
+        paddle.pir_utils.DygraphOldIrGuard(),
+        # Paddle 3.3 has lost the old form of these two, which COMO and SE blocks use.
+        patch.object(paddle, "maximum", lambda x, y: _old_operator("elementwise_max", X=x, Y=y)),
+        patch.object(nn.functional, "sigmoid", lambda x: _old_operator("sigmoid", X=x)),
+        suppress(UserError),
+    ):
+        graph, weights = write_paddle(model, image_shape, Path(scratch))
+        if filecmp.cmp(weights, folder / weights.name, shallow=False):
+            graph.replace(folder / graph.name)
+            return
+    log.warning("Paddle cannot write this model as inference.pdmodel, so it will need Paddle 3")
+
+
+def _remove_call_stacks(graph: Path) -> None:
+    """Paddle notes for each operator the Python lines that made it, with the user's paths."""
+    program = paddle.base.core.ProgramDesc(graph.read_bytes())
+    for block in map(program.block, range(program.num_blocks())):
+        for operator in map(block.op, range(block.op_size())):
+            operator.remove_attr("op_callstack")
+    graph.write_bytes(program.serialize_to_string())
+
+
+def _old_operator(kind: str, **inputs: Tensor) -> Tensor:
+    helper = LayerHelper(kind)
+    output = helper.create_variable_for_type_inference(inputs["X"].dtype)
+    helper.append_op(type=kind, inputs=inputs, outputs={"Out": output})
+    return output

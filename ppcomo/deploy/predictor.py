@@ -23,7 +23,7 @@ class Predictor(Classifier):
             raise UserError(f"threads should be at least 1, not {threads}")
         export = Export.open(Path(folder).expanduser())
         self.manifest = it = export.manifest
-        self._runtime = load_runtime(export.files, it.precision, threads or default_threads())
+        self._runtime = load_runtime(export.models, it.precision, threads or default_threads())
         self.precision = self._runtime.precision
         # A call uses all the threads, so callers lose nothing by taking turns.
         self._turn = threading.Lock()

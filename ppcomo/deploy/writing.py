@@ -9,7 +9,7 @@ from paddle import nn
 
 from ppcomo.arch.folding import fold_batch_norms
 from ppcomo.deploy.manifest import MANIFEST, Manifest, digest
-from ppcomo.deploy.paddle_format import write_paddle
+from ppcomo.deploy.paddle_format import add_paddle2_graph, write_paddle
 from ppcomo.files import write_text
 
 
@@ -20,6 +20,7 @@ def write_model(model: nn.Layer, manifest: Manifest, folder: Path) -> None:
     fold_batch_norms(folded)
     if manifest.format == "paddle":
         write_paddle(folded, manifest.image_shape, folder)
+        add_paddle2_graph(folded, manifest.image_shape, folder)
     else:
         from ppcomo.deploy.onnx_format import to_onnx
 

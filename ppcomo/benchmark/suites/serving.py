@@ -95,7 +95,7 @@ class _Exports:
         return folder
 
     def files(self, model_format: str, precision: str = "fp32") -> list[Path]:
-        return Export.open(self.folder(model_format, precision)).files
+        return Export.open(self.folder(model_format, precision)).models[0]
 
     def for_onnx_runtime(self, precision: str) -> Path:
         [source], target = self.files("onnx"), self._scratch / "onnxruntime_int8.onnx"

@@ -14,10 +14,12 @@ from ppcomo.errors import UserError
 class PaddleRuntime(Runtime):
     name = "Paddle Inference"
 
-    def __init__(self, files: list[Path], precision: Precision, threads: int) -> None:
+    def __init__(self, models: list[list[Path]], precision: Precision, threads: int) -> None:
         has_bf16 = paddle.base.core.supports_bfloat16_fast_performance()
         super().__init__(precision, threads, has_bf16=has_bf16)
-        if files[0].suffix == ".json" and paddle.__version__.startswith("2."):
+        before_3 = paddle.__version__.startswith("2.")
+        files = models[-1 if before_3 else 0]
+        if before_3 and files[0].suffix == ".json":
             raise UserError(f"{files[0]} needs Paddle 3, but this is Paddle {paddle.__version__}")
         config = inference.Config(*map(str, files))
         config.disable_gpu()

@@ -1,0 +1,129 @@
+"""Each kind of network, in each format, against Paddle's own eager forward pass."""
+
+import re
+
+import numpy as np
+import onnx
+import paddle
+import pytest
+from helpers import randomise_norms
+from paddle import nn
+
+import ppcomo
+from ppcomo.arch.folding import fold_batch_norms
+from ppcomo.deploy.checks import difference
+from ppcomo.deploy.folder import Export
+from ppcomo.deploy.libraries import onnxruntime
+from ppcomo.deploy.manifest import Manifest
+from ppcomo.deploy.runtimes import load_runtime
+from ppcomo.deploy.writing import reduce_precision, write_model
+
+NARROW = [
+    ("VGG11_COMO", 32, {"splits": 3}),
+    ("ResNet18_COMO", 70, {"shortcut": "avgpool", "split_norm": False}),
+    ("ResNeXt50_COMO", 16, {"placement": "all", "width": 16}),
+    ("SE_ResNet34_COMO", 16, {"splits": 1}),
+    ("WRN_28_10_COMO", 16, {"width": 4}),
+    ("InceptionV3", 16, {}),
+    ("Xception", 16, {}),
+]
+
+
+def noise(count, size):
+    return np.random.default_rng(count).standard_normal((count, 3, size, size), np.float32)
+
+
+def as_if_trained(name, size, **options):
+    """With statistics that fit its maps: else a deep network's output forgets its input."""
+    paddle.seed(0)
+    model = randomise_norms(ppcomo.build_model(name, class_num=7, image_size=size, **options))
+    for key, layer in model.named_sublayers():
+        if isinstance(layer, nn.BatchNorm2D):
+            layer._momentum = 0.0
+            if ".body." in key:  # Full-strength random branches would amplify any rounding.
+                layer.weight.set_value(layer.weight * 0.3)
+    with paddle.no_grad():
+        model(paddle.to_tensor(noise(8, size)))
+    model.eval()
+    return model
+
+
+def write(model, size, model_format, folder, precision="fp32"):
+    shape = {"image_shape": (3, size, size), "class_num": 7, "transforms": []}
+    manifest = Manifest(network="test", format=model_format, precision=precision, **shape)
+    (folder := folder / model_format).mkdir()
+    write_model(model, manifest, folder)
+    if precision != "fp32":
+        reduce_precision(manifest, folder, [noise(16, size)])
+    return folder
+
+
+def assert_exports_agree(model, size, folder):
+    images = noise(5, size)
+    with paddle.no_grad():
+        logits = model(paddle.to_tensor(images))
+    wanted, logits = nn.functional.softmax(logits).numpy(), logits.numpy()
+    assert np.ptp(logits, axis=0).max() > 1e-2, "the comparison would be blind to early layers"
+    exports = [Export.open(write(model, size, it, folder)) for it in ("paddle", "onnx")]
+    assert exports[0].models[-1][0].suffix == ".pdmodel"
+    for files in exports[0].models + exports[1].models:
+        run = load_runtime([files], "fp32", threads=1)
+        for count in (1, 5):
+            found = run(images[:count])
+            np.testing.assert_allclose(found, wanted[:count], rtol=0, atol=1e-4)
+            assert difference(found, logits[:count]) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "size", "options"), NARROW, ids=[case[0] for case in NARROW])
+def test_a_narrow_network_of_each_family_exports(name, size, options, tmp_path):
+    assert_exports_agree(as_if_trained(name, size, **{"width": 8} | options), size, tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ppcomo.list_models())
+def test_every_network_exports(name, tmp_path):
+    """Width changes no operator, and at full width the sweep would take a quarter of an hour."""
+    assert_exports_agree(as_if_trained(name, 32, width=16), 32, tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "size", "options"),
+    [("ResNet34_COMO", 32, {}), ("ResNet50_COMO", 96, {}), ("InceptionV4", 107, {"width": 16})],
+)
+def test_full_widths_and_large_stems_export(name, size, options, tmp_path):
+    assert_exports_agree(as_if_trained(name, size, **options), size, tmp_path)
+
+
+def test_folding_keeps_the_function_and_leaves_no_batch_norm():
+    model, images = as_if_trained("ResNet18_COMO", 16, width=4), paddle.to_tensor(noise(2, 16))
+    before = model(images).numpy()
+    fold_batch_norms(model)
+    fold_batch_norms(model)
+    np.testing.assert_allclose(model(images).numpy(), before, atol=1e-5)
+    assert not [key for key in model.state_dict() if ".bn." in key]
+
+
+def test_a_como_layer_is_one_convolution_and_a_max(tiny_exports):
+    model = onnx.load(tiny_exports["onnx"] / "inference.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    kinds = [node.op_type for node in model.graph.node]
+    assert (kinds.count("Conv"), kinds.count("Max")) == (20, 3)  # ResNet18 has 17, and 3 shortcuts.
+    assert "BatchNormalization" not in kinds
+    for graph in Export.open(tiny_exports["paddle"]).models:
+        assert not re.search(rb"batch_norm|units\.py", graph[0].read_bytes())
+
+
+def test_int8_is_standard_onnx_and_close_to_the_model(tmp_path):
+    model, images = as_if_trained("ResNet18_COMO", 72, width=8), noise(5, 72)
+    path = write(model, 72, "onnx", tmp_path, "int8") / "inference.onnx"
+    onnx.checker.check_model(path, full_check=True)
+    filters = [it for it in onnx.load(path).graph.initializer if len(it.dims) == 4]
+    assert [it.data_type for it in filters] == [onnx.TensorProto.INT8] * 20
+    library = onnxruntime()
+    literally = library.SessionOptions()
+    literally.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
+    [peer] = library.InferenceSession(path, literally).run(None, {"x": images})
+    logits = model(paddle.to_tensor(images)).numpy()
+    assert 1e-4 < difference(peer, logits) < 0.05
+    assert 1e-4 < difference(ppcomo.Predictor(path.parent).run(images), logits) < 0.05
