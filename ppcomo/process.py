@@ -27,9 +27,14 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def tune() -> None:
-    keep_freed_memory()
-    # Loader workers already run side by side, so OpenCV's own threads would only compete.
-    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
+def quieten() -> None:
+    """Hide the libraries' warnings that a user can do nothing about."""
     warnings.filterwarnings("ignore", "No ccache found|When training, we now always track")
     warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+def tune() -> None:
+    keep_freed_memory()
+    quieten()
+    # Loader workers already run side by side, so OpenCV's own threads would only compete.
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")

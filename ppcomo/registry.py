@@ -18,7 +18,7 @@ class Registry(Generic[T]):
         self._entries: dict[str, T] = {}
 
     def add(self, name: str, entry: T) -> None:
-        if name in self.entries:
+        if name in self._entries:
             raise UserError(f"the {self.kind} {name} is already registered; choose another name")
         self._entries[name] = entry
 

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.util
 import logging
 import pkgutil
 import sys
@@ -13,6 +12,7 @@ from ppcomo import __version__, process
 from ppcomo.cli import commands
 from ppcomo.errors import RunError, UserError
 from ppcomo.logs import logging_to_console
+from ppcomo.user_code import import_file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with logging_to_console():
             for path in [*args.early_imports, *args.imports]:
-                _import_file(path)
+                import_file(path)
             return args.run(args) or 0
     except KeyboardInterrupt:
         return _fail("interrupted", 1)
@@ -71,13 +71,3 @@ def _add_import_option(parser: argparse.ArgumentParser, destination: str) -> Non
         metavar="FILE",
         help="a Python file that registers your own models, data sets or transforms",
     )
-
-
-def _import_file(path: Path) -> None:
-    spec = importlib.util.spec_from_file_location(f"ppcomo_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"--import {path}: no such Python file")
-    process.thread_count()  # Before the file imports Paddle.
-    sys.path.append(str(path.parent))
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)

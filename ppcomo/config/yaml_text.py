@@ -57,7 +57,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise UserError(f"{source}{line}: not valid YAML: {error.problem}") from None
     except yaml.reader.ReaderError:
         raise UserError(f"{source} is not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, KeyError, AttributeError) as error:  # Ours, or a tag that doesn't fit.
+    except (ValueError, LookupError, AttributeError) as error:  # Ours, or a tag that doesn't fit.
         raise UserError(f"{source}: {error}") from None
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from threading import Event
 from typing import Any
@@ -29,7 +29,9 @@ SAVE_EVERY_SECONDS = 600
 """Within a long epoch, so that a crash costs little."""
 
 
-def train(config: Config) -> list[dict[str, Any]]:
+def train(
+    config: Config, after_step: Callable[[int], None] = lambda images: None
+) -> list[dict[str, Any]]:
     """Run the config's training, or what is left of it. Returns the lines of metrics.jsonl."""
     if config.Optimizer is None:
         raise UserError("the config has no Optimizer section")
@@ -42,7 +44,7 @@ def train(config: Config) -> list[dict[str, Any]]:
         if reason := progress.finished(inputs.config):
             log.info("This run has already finished: %s", reason)
             return progress.history
-        trainer = Trainer(inputs, progress, checkpoint, recorder)
+        trainer = Trainer(inputs, progress, checkpoint, recorder, after_step)
         del checkpoint  # It is as large as the model, twice over.
         trainer.run(stack.enter_context(stop_requests()))
         return progress.history
@@ -55,9 +57,10 @@ class Trainer:
         progress: Progress,
         checkpoint: Checkpoint | None,
         recorder: Recorder,
+        after_step: Callable[[int], None],
     ) -> None:
         self.inputs, self.progress, self.recorder = inputs, progress, recorder
-        self.config, self.team = inputs.config, inputs.team
+        self.config, self.team, self.after_step = inputs.config, inputs.team, after_step
         self.backend = create_backend(self.config)
         if not checkpoint and (pretrained := self.config.Global.pretrained_model):
             load_file(self.backend.model, read_weights(pretrained), allow_new_head=True)
@@ -116,6 +119,7 @@ class Trainer:
             self.meter.add(logits, targets, batch.labels, sum(counts))
         progress.step += 1
         self.meter.step_done(lr)
+        self.after_step(sum(counts))
         if any(save_due):
             self._save_within_epoch()
             self.meter.start()

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -38,6 +38,8 @@ class Form:
 class Cifar(Source):
     data_file: Location | None = None
     download: bool = True
+    backend: Literal["pil", "cv2"] = "pil"
+    """PaddleClas's choice of image type. Both give the same pixels."""
 
     pickled: ClassVar[Form]
     binary: ClassVar[Form]
