@@ -13,6 +13,7 @@ from ppcomo.weights.foreign import under_our_names
 from ppcomo.weights.formats import WeightsFile, read_weights, write_weights
 from ppcomo.weights.layout import Arrays, from_torch_layout
 from ppcomo.weights.record import Record
+from ppcomo.weights.splitting import expanded_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,20 +38,35 @@ def load_file(model: Any, file: WeightsFile, *, allow_new_head: bool = False) ->
 
 
 def fit_weights(model: Any, file: WeightsFile, *, allow_new_head: bool = False) -> Arrays:
-    """The file's weights in our names and layout, checked against the model."""
+    """The file's weights in our names and layout, checked against the model.
+
+    `allow_new_head` is for weights to start training from. They may be for another number of
+    classes, and a plain network's are expanded into its COMO variant.
+    """
     framework = framework_of(model)
-    own = framework.get_weights(model)
+    own, como_layers = framework.get_weights(model), framework.como_layers(model)
+    saved, built = file.record.network or {}, network_of(model) or {}
     weights = under_our_names(file, own)
     if file.torch_layout:
-        weights = from_torch_layout(weights, framework.como_layers(model))
+        weights = from_torch_layout(weights, como_layers)
+    expanded = None
+    if allow_new_head and (not saved or f"{saved.get('name')}_COMO" == built.get("name")):
+        expanded = expanded_weights(weights, own, como_layers)
+    if expanded:
+        weights, saved = expanded, saved | {"name": built.get("name")}
     head = _head_for_other_classes(weights, own) if allow_new_head else {}
     weights = weights | head
-    problems = _network_differences(file.record.network, network_of(model))
+    name = built.get("name", "the model")
+    problems = _network_differences(saved, built) or _stem_difference(weights, own)
     if problems := problems + _key_differences(weights, own):
-        name = (network_of(model) or {}).get("name", "the model")
         raise UserError("\n  ".join([f"{file.path} does not fit {name}:", *problems]))
     if key := first_not_finite(weights):
         raise UserError(f"{file.path} is unusable: {key} holds NaN or infinity")
+    if expanded:
+        log.info(
+            "Expanded the plain network in %s into %s, keeping its function: COMO at %s",
+            *(file.path, name, ", ".join(como_layers)),
+        )
     if head:
         log.info("%s is for another number of classes: the body loads, the head is new", file.path)
     return weights
@@ -70,13 +86,21 @@ def _head_for_other_classes(weights: Arrays, own: Arrays) -> Arrays:
     return {name: own[name] for name in (key, key.removesuffix("weight") + "bias") if name in own}
 
 
-def _network_differences(saved: dict[str, Any] | None, built: dict[str, Any] | None) -> list[str]:
-    if not saved or not built:
-        return []
+def _network_differences(saved: dict[str, Any], built: dict[str, Any]) -> list[str]:
     return [
         f"it was made with Arch.{key} = {saved[key]}, not {value}"
         for key, value in built.items()
         if saved.get(key, value) != value
+    ]
+
+
+def _stem_difference(weights: Arrays, own: Arrays) -> list[str]:
+    """For a file that doesn't record its network."""
+    kernels = [it.get("stem.0.conv.weight", np.empty(0)).shape[2:] for it in (weights, own)]
+    if not all(kernels) or kernels[0] == kernels[1]:
+        return []
+    return [
+        f"it has the other stem; set Arch.stem={'large' if kernels[0] > kernels[1] else 'small'}"
     ]
 
 
