@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from ppcomo.components import Listed, Named
 from ppcomo.config.layers import set_key
+from ppcomo.config.paddleclas import with_our_arch
 from ppcomo.data.source import SOURCES, Source
 from ppcomo.data.transform import TRANSFORMS, Transform, default_transforms
 from ppcomo.engine.losses import LOSSES, CELoss
@@ -59,6 +60,8 @@ class Global(Settings):
     to_static: bool | None = None
     tuned_kernels: bool = True
     use_dali: Literal[False] = False
+    use_multilabel: Literal[False] = False
+    eval_mode: Literal["classification"] = "classification"
 
 
 class Arch(Settings):
@@ -88,10 +91,23 @@ class Amp(Settings):
     use_amp: bool = False
     dtype: Literal["bfloat16", "float16"] = "bfloat16"
     use_fp16_test: bool = False
-    level: Literal["O1"] = "O1"
+    level: Literal["O1", "O2"] = "O1"
     use_promote: bool = False
     scale_loss: Amount = 2.0**15
     use_dynamic_loss_scaling: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _on_in_older_configs(cls, given: Any) -> Any:
+        """PaddleClas's older configs have no `use_amp`: the section itself turns AMP on."""
+        is_theirs = isinstance(given, Mapping) and "scale_loss" in given
+        return {"use_amp": True, **given} if is_theirs else given
+
+    @model_validator(mode="after")
+    def _float32_weights(self) -> "Amp":
+        if self.use_amp and self.level == "O2":
+            raise key_error("level", "O2 is not supported: weights stay in float32, so set O1")
+        return self
 
     def precision(self, *, training: bool) -> str:
         return self.dtype if self.use_amp and (training or self.use_fp16_test) else "float32"
@@ -181,6 +197,11 @@ class Config(Settings):
     DataLoader: _DataLoader = Field(default_factory=_DataLoader)
     Metric: _Metric = Field(default_factory=_Metric)
     Infer: _Infer = Field(default_factory=_Infer)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _paddleclas_arch(cls, given: Any) -> Any:
+        return with_our_arch(given)
 
     @property
     def image_size(self) -> int:

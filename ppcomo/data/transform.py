@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from ppcomo.blueprints.options import SMALL_IMAGE
 from ppcomo.components import Component, Components
 from ppcomo.data.draws import Draws
-from ppcomo.settings import Count
+from ppcomo.settings import Count, Whole
 
 TRANSFORMS = Components("transform", "ppcomo.data.transforms")
 BATCH_TRANSFORMS = Components("batch transform", "ppcomo.data.transforms")
@@ -19,6 +19,22 @@ WidthHeight = Annotated[
     BeforeValidator(lambda size: size if isinstance(size, list | tuple) else (size, size)),
 ]
 """One number for a square, or PaddleClas's order of two."""
+Level = Annotated[Whole, Field(le=255)]
+Colour = tuple[Level, Level, Level]
+
+
+def _divided(value: Any) -> Any:
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    try:
+        top, bottom = map(float, value.split("/"))
+        return top / bottom
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"should be a number or a quotient like 1/255, not {value}") from None
+
+
+QUOTIENT = BeforeValidator(_divided)
+"""Annotates a number that PaddleClas's configs write like `1.0/255.0`."""
 
 
 class Transform(Component):

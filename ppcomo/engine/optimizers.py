@@ -22,6 +22,8 @@ class Optimizer(Component):
     weight_decay: Amount | None = None
     no_weight_decay_name: str = ""
     one_dim_param_no_weight_decay: bool = False
+    multi_precision: bool = True
+    """PaddleClas's float32 copy of half-precision weights. Ours are float32 either way."""
 
     @model_validator(mode="after")
     def _one_decay(self) -> "Optimizer":

@@ -3,6 +3,7 @@
 import os
 import re
 from array import array
+from typing import Literal
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class ImageNetDataset(Source):
     cls_label_path: Location
     image_root: Location | None = None
     delimiter: str = " "
+    relabel: Literal[False] = False
 
     def read(self, request: Request) -> Dataset:
         root = self.image_root or self.cls_label_path.parent

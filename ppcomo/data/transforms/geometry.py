@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import PositiveFloat, model_validator
 
 from ppcomo.data.draws import Draws
-from ppcomo.data.transform import TRANSFORMS, Transform, WidthHeight
+from ppcomo.data.transform import TRANSFORMS, Colour, Level, Transform, WidthHeight
 from ppcomo.errors import UserError
 from ppcomo.settings import Count, Fraction, Whole, key_error
 
@@ -25,6 +25,11 @@ _FILTERS: dict[str, dict[str, int]] = {
     },
     "pil": {member.name.lower(): member for member in Image.Resampling},
 }
+
+
+def between(low: float, high: float, share: float, *, log: bool = False) -> float:
+    """`share` of the way from `low` to `high`, on a linear or a logarithmic scale."""
+    return low * (high / low) ** share if log else low + (high - low) * share
 
 
 class _Resampling(Transform):
@@ -80,11 +85,10 @@ class RandCropImage(_Resampling):
     def apply(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         height, width, _ = image.shape
         shape, extent, down, across = random.random(4).tolist()
-        low, high = self.ratio
-        aspect = low * (high / low) ** shape if self.use_log_aspect else low + (high - low) * shape
+        aspect = between(*self.ratio, shape, log=self.use_log_aspect)
         largest = min(width / height / aspect, height / width * aspect)
         low, high = (min(share, largest) for share in self.scale)
-        area = width * height * (low + (high - low) * extent)
+        area = width * height * between(low, high, extent)
         columns = max(1, int(math.sqrt(area * aspect)))
         rows = max(1, int(math.sqrt(area / aspect)))
         top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
@@ -126,19 +130,21 @@ class RandCropImageV2(_Crop):
 
 @TRANSFORMS.register
 class Pad_paddle_vision(Transform):
-    """`padding` more pixels on every side."""
+    """`padding` pixels on every side; or across and down; or left, top, right and bottom."""
 
-    padding: Whole
-    fill: Whole = 0
+    padding: Whole | tuple[Whole, Whole] | tuple[Whole, Whole, Whole, Whole]
+    fill: Level | Colour = 0
     padding_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
         count, height, width, _ = images.shape
-        pad = self.padding
+        left, top, right, bottom = np.resize(self.padding, 4)
         if self.padding_mode != "constant":
-            return np.pad(images, [(0, 0), (pad, pad), (pad, pad), (0, 0)], self.padding_mode)
-        padded = np.full((count, height + 2 * pad, width + 2 * pad, 3), self.fill, images.dtype)
-        padded[:, pad : pad + height, pad : pad + width] = images
+            return np.pad(images, [(0, 0), (top, bottom), (left, right), (0, 0)], self.padding_mode)
+        padded = np.full(
+            (count, top + height + bottom, left + width + right, 3), self.fill, images.dtype
+        )
+        padded[:, top : top + height, left : left + width] = images
         return padded
 
 

@@ -1,12 +1,12 @@
 """From bytes to the numbers that a network reads."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import PositiveFloat, field_validator
+from pydantic import PositiveFloat
 
 from ppcomo.data.draws import Draws
-from ppcomo.data.transform import TRANSFORMS, Transform
+from ppcomo.data.transform import QUOTIENT, TRANSFORMS, Transform
 
 
 @TRANSFORMS.register
@@ -15,6 +15,9 @@ class DecodeImage(Transform):
 
     to_rgb: bool = True
     channel_first: Literal[False] = False
+    to_np: Literal[True] = True
+    backend: Literal["cv2", "pil"] = "cv2"
+    """PaddleClas's choice of decoder. Both give the same pixels."""
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
         return images if self.to_rgb else images[..., ::-1]
@@ -24,22 +27,12 @@ class DecodeImage(Transform):
 class NormalizeImage(Transform):
     """(pixel x `scale` - `mean`) / `std`, for each channel."""
 
-    scale: PositiveFloat = 1 / 255
+    scale: Annotated[PositiveFloat, QUOTIENT] = 1 / 255
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     order: Literal["", "hwc", "chw"] = ""
-
-    @field_validator("scale", mode="before")
-    @classmethod
-    def _quotient(cls, scale: Any) -> Any:
-        """PaddleClas's configs say `1.0/255.0`."""
-        if not isinstance(scale, str) or "/" not in scale:
-            return scale
-        try:
-            top, bottom = map(float, scale.split("/"))
-            return top / bottom
-        except (ValueError, ZeroDivisionError):
-            raise ValueError(f"should be a number or a quotient like 1/255, not {scale}") from None
+    channel_num: Literal[3] = 3
+    output_fp16: Literal[False] = False
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
         count, height, width, _ = images.shape
