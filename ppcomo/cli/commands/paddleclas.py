@@ -1,0 +1,27 @@
+"""Run a PaddleClas script, such as tools/train.py, with our networks registered in it."""
+
+import runpy
+import sys
+from argparse import REMAINDER, ArgumentParser, Namespace
+from pathlib import Path
+
+from ppcomo.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("script", type=Path, help="in a PaddleClas checkout, or one of your own")
+    parser.add_argument("arguments", nargs=REMAINDER, help="passed on to the script")
+
+
+def run(args: Namespace) -> None:
+    script = args.script.resolve()
+    if not script.is_file():
+        raise UserError(f"{args.script}: no such script. Give one like PaddleClas/tools/train.py")
+    from ppcomo import plugin
+
+    checkouts = [it for it in (*script.parents, Path.cwd()) if (it / "ppcls/__init__.py").is_file()]
+    sys.path[:0] = map(str, [script.parent, *checkouts[:1]])
+    # A checkout's own scripts never import the wheel, which is slow to import.
+    plugin.register("ppcls" if checkouts and script.parent.name == "tools" else None)
+    sys.argv = [str(args.script), *args.arguments]
+    runpy.run_path(str(script), run_name="__main__")

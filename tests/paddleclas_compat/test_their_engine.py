@@ -1,0 +1,150 @@
+"""PaddleClas's own scripts, run on CIFAR-100 folders through `ppcomo paddleclas`."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+import yaml
+from paddleclas_sources import CHECKOUT, needs_checkout
+
+from ppcomo import build_model, load_weights
+from ppcomo.arch import trace
+from ppcomo.data.images import find_images, read_image
+from ppcomo.weights.formats import read_weights
+
+pytestmark = needs_checkout
+CONFIG = Path(__file__).with_name("cifar100_folders.yaml")
+BIN = Path(sys.executable).parent
+
+
+def script(name, folder, *overrides, config=CONFIG, launcher=(), status=0):
+    command = [*launcher, BIN / "ppcomo", "paddleclas", CHECKOUT / f"tools/{name}.py", "-c", config]
+    command += [word for override in overrides for word in ("-o", override)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+def scores(log):
+    line = re.findall(r"\[Eval\]\[Epoch \d+\]\[Avg\](.*)", log)[-1]
+    found = dict(re.findall(r"(\w+): ([\d.]+)", line))
+    return {name: float(found[name]) for name in ("top1", "top5", "loss")}
+
+
+def assert_same_scores(ours, theirs):
+    assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=5e-5)
+
+
+@pytest.fixture(scope="module")
+def data(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paddleclas")
+    unpack = [sys.executable, shared / "cifar100/unpack.py", "folders", folder / "cifar100"]
+    subprocess.run([*unpack, "--train", "400", "--test", "200"], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def their_log(data):
+    return script("train", data)
+
+
+@pytest.fixture
+def photo(data, their_log):
+    """An image's path, and its probabilities under the weights that PaddleClas trained."""
+    path = next(find_images(data / "cifar100/test"))
+    model = build_model("ResNet18_COMO", class_num=100, image_size=32, width=8)
+    load_weights(model, data / "theirs/latest")
+    pixels = (read_image(path) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    batch = pixels.transpose(2, 0, 1)[None].astype(np.float32)
+    odds = np.exp(trace(model, batch)[""][0])
+    return path, batch, odds / odds.sum()
+
+
+def test_its_checkpoint_gets_the_same_score_in_ours(data, their_log, cli, monkeypatch):
+    losses = [float(it) for it in re.findall(r"\[Train\].*\[Avg\].* loss: ([\d.]+)", their_log)]
+    assert losses[-1] < losses[0] - 0.2
+    monkeypatch.chdir(data)
+    ours = cli("eval", "-c", CONFIG, o={"Global.pretrained_model": "theirs/best_model"}).json()
+    assert_same_scores(ours, scores(their_log))
+
+
+def test_our_checkpoint_gets_the_same_score_in_its_eval(data, cli, monkeypatch):
+    monkeypatch.chdir(data)
+    last = cli("train", "-c", CONFIG, o={"Global.output_dir": "ours"}).json()
+    theirs = scores(script("eval", data, "Global.pretrained_model=ours/latest"))
+    assert_same_scores({key.removeprefix("eval_"): it for key, it in last.items()}, theirs)
+
+
+def test_its_infer(data, photo):
+    path, _, expected = photo
+    log = script("infer", data, "Global.pretrained_model=theirs/latest", f"Infer.infer_imgs={path}")
+    [record] = ast.literal_eval(re.findall(r"\[\{'class_ids.*\}\]", log)[-1])
+    assert record["class_ids"] == np.argsort(-expected)[:5].tolist()
+    np.testing.assert_allclose(record["scores"], expected[record["class_ids"]], atol=2e-5)
+
+
+def test_its_export_has_no_batch_norm(data, photo):
+    _, batch, expected = photo
+    script("export_model", data, "Global.pretrained_model=theirs/latest")
+    [graph] = [it for it in (data / "inference").iterdir() if it.suffix in (".json", ".pdmodel")]
+    assert b"conv2d" in graph.read_bytes()
+    assert b"batch_norm" not in graph.read_bytes()
+    exported = paddle.jit.load(str(data / "inference/inference"))
+    np.testing.assert_allclose(exported(paddle.to_tensor(batch)).numpy()[0], expected, atol=1e-5)
+
+
+def test_weights_for_the_other_stem_are_refused(data, their_log):
+    overrides = ["Global.pretrained_model=theirs/latest", "Global.image_shape=[3,224,224]"]
+    log = script("eval", data, *overrides, status=2)
+    assert "set Arch.stem=small" in log
+    assert "Traceback" not in log
+
+
+def test_it_distils_into_a_como_student(data, their_log):
+    tree = yaml.safe_load(CONFIG.read_text())
+    teacher, student = tree["Arch"] | {"pretrained": "theirs/latest"}, tree["Arch"] | {"width": 4}
+    tree["Arch"] = {
+        "name": "DistillationModel",
+        "models": [{"Teacher": teacher}, {"Student": student}],
+        "freeze_params_list": [True, False],
+    }
+    pairs = {"weight": 1.0, "model_name_pairs": [["Student", "Teacher"]]}
+    tree["Loss"]["Train"] = [{"DistillationCELoss": pairs}]
+    tree["Global"] |= {"epochs": 2, "eval_during_train": False, "output_dir": "distilled"}
+    tree["Metric"] = {}
+    (data / "distil.yaml").write_text(yaml.safe_dump(tree))
+    log = script("train", data, config="distil.yaml")
+    first, second = map(float, re.findall(r"\[Train\].*\[Avg\].* loss: ([\d.]+)", log))
+    assert second < first
+    key = "stage2.0.shortcut.conv.weight"
+    kept = read_weights(data / "distilled/latest").arrays[f"Teacher.{key}"]
+    np.testing.assert_array_equal(kept, read_weights(data / "theirs/latest").arrays[key])
+
+
+def test_it_trains_under_the_distributed_launcher(data):
+    # The launcher listens on every interface, so it gets a network that has only loopback.
+    private = [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs a network namespace of its own (unshare and ip)")
+    launch = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node=2"]
+    # With several processes, PaddleClas evaluates only on GPUs.
+    overrides = ["Global.epochs=1", "Global.eval_during_train=False", "Global.output_dir=spread"]
+    log = script("train", data, *overrides, launcher=[*private, *launch, "--host=127.0.0.1"])
+    assert "[Iter: 0/10]" in log  # 400 images, in batches of 20 on each of two processes.
+    load_weights(
+        build_model("ResNet18_COMO", class_num=100, image_size=32, width=8), data / "spread/latest"
+    )
