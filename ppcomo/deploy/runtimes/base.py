@@ -8,7 +8,7 @@ import numpy as np
 from ppcomo.deploy.manifest import Precision
 
 log = logging.getLogger(__name__)
-_PIECE_PIXELS = 2**14
+_PIECE_PIXELS, _PIECE_IMAGES = 2**17, 16
 
 
 class Runtime(ABC):
@@ -27,8 +27,8 @@ class Runtime(ABC):
         return f"{self.name} in {self.precision} on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def piece_size(self, images: np.ndarray) -> int:
-        """How many images one thread should compute at a time."""
-        return max(1, _PIECE_PIXELS // (images.shape[2] * images.shape[3]))
+        """How many images one thread should compute at a time: more would only leave the cache."""
+        return max(1, min(_PIECE_IMAGES, _PIECE_PIXELS // (images.shape[2] * images.shape[3])))
 
     @abstractmethod
     def __call__(self, images: np.ndarray) -> np.ndarray:

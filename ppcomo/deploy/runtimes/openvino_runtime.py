@@ -1,10 +1,10 @@
 """OpenVINO on the CPU, in two set-ups that are compiled when first needed.
 
-A few images are computed by all threads together. A batch is dealt out in pieces, each to one
+A few images are computed in turn, each by all threads. A batch is dealt out in pieces, each to one
 thread: nobody waits at the end of every layer, and a piece's maps stay in the cache.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,9 @@ class OpenVinoRuntime(Runtime):
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         images = np.require(images, requirements=["C", "W"])
-        if len(images) == 1:
-            return self._single.infer(images, share_inputs=True)[0]
+        if len(images) < 2 * self.threads:
+            infer = partial(self._single.infer, share_inputs=True)
+            return np.concatenate([infer(image[None])[0] for image in images])
         results: dict[int, np.ndarray] = {}
         size = min(self.piece_size(images), -(-len(images) // self.threads))
         starts = range(0, len(images), size)
@@ -47,9 +48,8 @@ class OpenVinoRuntime(Runtime):
 
     @cached_property
     def _queue(self) -> Any:
-        queue = openvino().AsyncInferQueue(
-            self._compile(self._model, self.threads), 2 * self.threads
-        )
+        compiled = self._compile(self._model, streams=self.threads)
+        queue = openvino().AsyncInferQueue(compiled, 2 * self.threads)
         queue.set_callback(_keep)
         return queue
 

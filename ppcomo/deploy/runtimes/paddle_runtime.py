@@ -1,5 +1,7 @@
 """Paddle Inference on the CPU, with oneDNN where Paddle's build has it."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,11 +31,32 @@ class PaddleRuntime(Runtime):
             config.enable_mkldnn()
             if self.precision == "bf16":
                 config.enable_mkldnn_bfloat16()
+                if not before_3:  # Paddle 3 fails to run a Paddle 2 graph in bf16 the old way.
+                    config.enable_new_executor()
+                    config.enable_new_ir()
         self._predictor = predictor = inference.create_predictor(config)
         self._input = predictor.get_input_handle(predictor.get_input_names()[0])
         self._output = predictor.get_output_names()[0]
+        self._deputy = ThreadPoolExecutor(1, "paddle")
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
+        """Paddle keeps a reordered copy of the weights for each thread and batch size it meets.
+
+        So one deputy stands in for all threads but the main one, and pieces are powers of two.
+        """
+        if threading.current_thread() is threading.main_thread():
+            return self._in_pieces(images)
+        return self._deputy.submit(self._in_pieces, images).result()
+
+    def _in_pieces(self, images: np.ndarray) -> np.ndarray:
+        limit, results = self.piece_size(images) * self.threads, []
+        while len(images):
+            size = 1 << (min(len(images), limit).bit_length() - 1)
+            results.append(self._run(images[:size]))
+            images = images[size:]
+        return np.concatenate(results)
+
+    def _run(self, images: np.ndarray) -> np.ndarray:
         self._input.copy_from_cpu(np.ascontiguousarray(images))
         self._predictor.run()
         return self._predictor.get_output_handle(self._output).copy_to_cpu()
