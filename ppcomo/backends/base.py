@@ -31,12 +31,12 @@ class Backend(ABC):
 
     @classmethod
     def _uses_gpu(cls, device: str) -> bool:
-        if device == "gpu" and not cls._has_gpu():
+        if device == "gpu" and not cls.has_gpu():
             raise UserError(
                 "Global.device is gpu, but the backend finds no GPU here. "
                 "To run on the CPU, add -o Global.device=cpu."
             )
-        return device != "cpu" and cls._has_gpu()
+        return device != "cpu" and cls.has_gpu()
 
     @property
     def scored_model(self) -> Any:
@@ -127,7 +127,7 @@ class Backend(ABC):
 
     @staticmethod
     @abstractmethod
-    def _has_gpu() -> bool: ...
+    def has_gpu() -> bool: ...
 
     @abstractmethod
     def _layers(self) -> dict[str, Any]: ...

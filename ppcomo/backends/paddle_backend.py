@@ -64,7 +64,7 @@ class PaddleBackend(Backend):
         return paddle.distributed
 
     @staticmethod
-    def _has_gpu() -> bool:
+    def has_gpu() -> bool:
         return paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
     def _layers(self) -> dict[str, Any]:

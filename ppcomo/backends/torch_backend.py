@@ -52,7 +52,7 @@ class TorchBackend(Backend):
         return torch.distributed
 
     @staticmethod
-    def _has_gpu() -> bool:
+    def has_gpu() -> bool:
         return torch.cuda.is_available()
 
     def _layers(self) -> dict[str, Any]:

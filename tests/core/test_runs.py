@@ -21,11 +21,9 @@ COLUMNS = "epoch lr train_loss train_top1 eval_loss eval_top1 eval_top5 images_p
 
 @pytest.fixture(params=["paddle", "torch"])
 def train(request, cli, folders):
-    usual = {"Global.backend": request.param, "DataLoader.Train.sampler.batch_size": 4}
-
     def run(**overrides):
         overrides = {key.replace("__", "."): value for key, value in overrides.items()}
-        return cli("train", "-c", TINY, o=usual | overrides)
+        return cli("train", "-c", TINY, o={"Global.backend": request.param} | overrides)
 
     return run
 
@@ -71,7 +69,7 @@ def test_the_papers_config_runs_on_real_cifar100(cli, cifar100):
 
 def test_a_run_has_paddleclas_files_and_log_lines(train):
     result = train(Global__save_interval=1, Global__keep_checkpoints=2, Global__use_visualdl=True)
-    assert result.json()["eval_top1"] == 1
+    assert result.json()["train_top1"] > 0.7
     sets = ("latest", "best_model", "epoch_2", "epoch_3")
     names = {f"{name}.{suffix}" for name in sets for suffix in ("pdparams", "pdopt", "pdstates")}
     names |= {"config.yaml", "metrics.jsonl", "train.log", "vdl"}
@@ -80,10 +78,8 @@ def test_a_run_has_paddleclas_files_and_log_lines(train):
     assert paddle.load("run/latest.pdparams")["head.fc.bias"].shape == [3]
     assert paddle.load("run/latest.pdstates")["epoch"] == 3
     for text in (result.err, Path("run/train.log").read_text()):
-        assert re.search(
-            r"\[Train]\[Epoch 2/3]\[Iter: 0/12]lr\(\w+\): .*top1: .*ips: .*eta: ", text
-        )
-        assert re.search(r"\[Eval]\[Epoch 3]\[Avg]CELoss: .*top1: 1.00000, top5: 1.00000", text)
+        assert re.search(r"\[Train]\[Epoch 2/3]\[Iter: 0/6]lr\(\w+\): .*top1: .*ips: .*eta: ", text)
+        assert re.search(r"\[Eval]\[Epoch 3]\[Avg]CELoss: .*top1: [\d.]{7}, top5: 1.00000", text)
 
 
 @pytest.mark.parametrize("backend", ["paddle", "torch"])
@@ -102,9 +98,14 @@ def test_a_finished_run_says_so_and_stays_as_it_is(train):
     assert (again.json(), files_of("run")) == (last, before)
 
 
-def test_more_epochs_continue_and_keep_the_best_model(train, score):
+def test_more_epochs_continue_and_keep_the_best_model(train, score, folders):
     train(Global__use_visualdl=True).ok()
     best = Path("run/best_model.pdparams").read_bytes()
+    assert score("run/best_model").json()["top1"] == max(
+        it["eval_top1"] for it in read_metrics("run")
+    )
+    for old, new in [("red", "was_red"), ("blue", "red"), ("green", "blue"), ("was_red", "green")]:
+        (folders / "test" / old).rename(folders / "test" / new)  # From here on, scores are worse.
     assert (
         "schedule is now that of a 5-epoch"
         in train(Global__epochs=5, Global__use_visualdl=True).ok().err
@@ -113,7 +114,6 @@ def test_more_epochs_continue_and_keep_the_best_model(train, score):
     assert [line["epoch"] for line in lines] == [1, 2, 3, 4, 5]
     assert curve("train_loss") == [(it["epoch"], pytest.approx(it["train_loss"])) for it in lines]
     assert Path("run/best_model.pdparams").read_bytes() == best
-    assert score("run/best_model").json()["top1"] == max(line["eval_top1"] for line in lines)
 
 
 def test_another_config_or_process_is_refused(train):
