@@ -59,6 +59,22 @@ class BatchTransform(Component):
         raise NotImplementedError
 
 
+def between(low: float, high: float, share: float, *, log: bool = False) -> float:
+    """`share` of the way from `low` to `high`, on a linear or a logarithmic scale."""
+    return low * (high / low) ** share if log else low + (high - low) * share
+
+
+def box_around(
+    random: np.random.Generator, within: tuple[int, ...], size: tuple[int, int]
+) -> tuple[slice, slice]:
+    """The rows and columns of a box around a random pixel, cut off at the image's edges."""
+    rows, columns = (
+        slice(max(centre - length // 2, 0), centre + length // 2)
+        for centre, length in zip(random.integers(within).tolist(), size, strict=True)
+    )
+    return rows, columns
+
+
 def apply_transforms(
     transforms: Iterable[Transform], images: np.ndarray, draws: Draws
 ) -> np.ndarray:

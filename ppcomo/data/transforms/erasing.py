@@ -7,20 +7,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
-from ppcomo.data.transform import QUOTIENT, TRANSFORMS, Colour, Level, Transform
-from ppcomo.data.transforms.geometry import between
+from ppcomo.data.transform import (
+    QUOTIENT,
+    TRANSFORMS,
+    Colour,
+    Level,
+    Transform,
+    between,
+    box_around,
+)
 from ppcomo.settings import Count, Fraction
-
-
-def box_around(
-    random: np.random.Generator, within: tuple[int, ...], size: tuple[int, int]
-) -> tuple[slice, slice]:
-    """The rows and columns of a box around a random pixel, cut off at the image's edges."""
-    rows, columns = (
-        slice(max(centre - length // 2, 0), centre + length // 2)
-        for centre, length in zip(random.integers(within).tolist(), size, strict=True)
-    )
-    return rows, columns
 
 
 @TRANSFORMS.register

@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import PositiveFloat, model_validator
 
 from ppcomo.data.draws import Draws
-from ppcomo.data.transform import TRANSFORMS, Colour, Level, Transform, WidthHeight
+from ppcomo.data.transform import TRANSFORMS, Colour, Level, Transform, WidthHeight, between
 from ppcomo.errors import UserError
 from ppcomo.settings import Count, Fraction, Whole, key_error
 
@@ -25,11 +25,6 @@ _FILTERS: dict[str, dict[str, int]] = {
     },
     "pil": {member.name.lower(): member for member in Image.Resampling},
 }
-
-
-def between(low: float, high: float, share: float, *, log: bool = False) -> float:
-    """`share` of the way from `low` to `high`, on a linear or a logarithmic scale."""
-    return low * (high / low) ** share if log else low + (high - low) * share
 
 
 class _Resampling(Transform):

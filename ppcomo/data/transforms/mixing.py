@@ -3,8 +3,7 @@
 import numpy as np
 from pydantic import PositiveFloat, model_validator
 
-from ppcomo.data.transform import BATCH_TRANSFORMS, BatchTransform
-from ppcomo.data.transforms.erasing import box_around
+from ppcomo.data.transform import BATCH_TRANSFORMS, BatchTransform, box_around
 from ppcomo.settings import Fraction
 
 

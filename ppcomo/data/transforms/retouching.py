@@ -6,8 +6,7 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 from pydantic import BeforeValidator, Field
 
-from ppcomo.data.transform import TRANSFORMS, Colour, Transform
-from ppcomo.data.transforms.geometry import between
+from ppcomo.data.transform import TRANSFORMS, Colour, Transform, between
 from ppcomo.errors import UserError
 from ppcomo.settings import Amount, Whole
 
