@@ -21,7 +21,7 @@ class Predictions:
     """Give `observe` to `evaluate`, then call `write`."""
 
     def __init__(self, batches: Batches, class_names: list[str] | None) -> None:
-        self._dataset = batches.dataset
+        self._dataset, self._team = batches.dataset, batches.team
         numbers = [str(number) for number in range(batches.class_num)]
         self._names = class_names or batches.dataset.class_names or numbers
         self._predicted = np.full(len(batches.dataset), -1)
@@ -33,6 +33,13 @@ class Predictions:
         self._scores[batch.indices] = np.exp(log_softmax(logits).max(axis=1))
 
     def write(self, folder: Path) -> None:
+        shares = self._team.each(lambda: (self._predicted, self._scores))
+        # Each image was seen by one process, and is at its lowest value in the others.
+        self._predicted, self._scores = (np.max(it, axis=0) for it in zip(*shares, strict=True))
+        if self._team.leads:
+            self._write(folder)
+
+    def _write(self, folder: Path) -> None:
         seen = np.flatnonzero(self._predicted >= 0)
         labels, predicted = self._dataset.labels[seen], self._predicted[seen]
         header = ["image", "class_id", "class", "predicted_id", "predicted", "score", "correct"]

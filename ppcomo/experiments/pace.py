@@ -7,11 +7,12 @@ import signal
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ppcomo import process
+from ppcomo import process, user_code
 from ppcomo.backends import create_backend
 from ppcomo.config import Config
 from ppcomo.experiments.cost import cost_of
@@ -61,16 +62,19 @@ def probe(configs: dict[int, Config]) -> dict[int, float]:
     log.info("Timing a few steps, to estimate the rest")
     trees = [config.to_tree() for config in configs.values()]
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare) as pool:
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, context, _prepare, (user_code.imported,)) as pool:
             return dict(zip(configs, pool.map(_time_steps, trees), strict=True))
     except Exception as error:  # Whatever it is, the run that meets it will report it.
         log.warning("No estimate of the time: %s", error)
         return {}
 
 
-def _prepare() -> None:
+def _prepare(imports: list[Path]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     process.tune()
+    for path in imports:
+        user_code.import_file(path)
 
 
 def _time_steps(tree: dict[str, Any]) -> float:

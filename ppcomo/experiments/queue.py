@@ -19,6 +19,7 @@ from threading import Thread
 from typing import IO
 
 import ppcomo
+from ppcomo import user_code
 from ppcomo.config import Config
 from ppcomo.engine.stopping import stop_requests
 from ppcomo.experiments.plan import Data, Job
@@ -40,7 +41,7 @@ class Outcome:
     interrupted: bool = False
 
 
-def run_queue(jobs: Sequence[Job], deadline: float, imports: Sequence[Path] = ()) -> Outcome:
+def run_queue(jobs: Sequence[Job], deadline: float) -> Outcome:
     """Train until all is done, `time.monotonic()` passes `deadline`, or a signal comes."""
     outcome = Outcome()
     unavailable: list[tuple[Data, Exit]] = []
@@ -57,7 +58,9 @@ def run_queue(jobs: Sequence[Job], deadline: float, imports: Sequence[Path] = ()
                 outcome.failures[folder] = earlier[0]
                 continue
             log.info("Run %d of %d: %s", number, len(jobs), job.label)
-            end = train_apart(job.config, must_stop, imports)
+            end = train_apart(job.config, must_stop)
+            if end.status == 0 and not job.is_finished():
+                end = Exit(2, f"metrics.jsonl or config.yaml in {folder} is lost or damaged")
             if end.status and not must_stop():
                 log.error("%s failed; going on with the rest", job.label)
                 outcome.failures[folder] = end
@@ -67,7 +70,7 @@ def run_queue(jobs: Sequence[Job], deadline: float, imports: Sequence[Path] = ()
     return outcome
 
 
-def train_apart(config: Config, must_stop: Callable[[], bool], imports: Sequence[Path]) -> Exit:
+def train_apart(config: Config, must_stop: Callable[[], bool]) -> Exit:
     """`ppcomo train` in a new process, which is asked to save and stop once `must_stop()`."""
     paths = [os.environ.get("PYTHONPATH"), str(Path(ppcomo.__file__).parents[1])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
@@ -77,7 +80,7 @@ def train_apart(config: Config, must_stop: Callable[[], bool], imports: Sequence
         path.write_text(json.dumps(config.to_tree(), ensure_ascii=False), "utf-8")
         command = [sys.executable, "-m", "ppcomo", "train", "-c", str(path)]
         with subprocess.Popen(
-            [*command, *(f"--import={file}" for file in imports)],
+            [*command, *(f"--import={file}" for file in user_code.imported)],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             env=environment,

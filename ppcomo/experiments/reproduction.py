@@ -80,5 +80,5 @@ class Reproduction:
                 log.error("%s failed: %s", job.label, failure.message)
         failed = len(outcome.failures)
         if left := max(0, len(self.jobs) - len(runs) - failed):
-            log.info("Stopped with %d runs to go. Run the same command to continue.", left)
+            log.info("Stopped; runs to go: %d. Run the same command to continue.", left)
         return {"finished": len(runs), "failed": failed, "left": left}

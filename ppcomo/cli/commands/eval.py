@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ppcomo.cli.arguments import add_config, config_from
+from ppcomo.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +29,14 @@ def run(args: Namespace) -> None:
     from ppcomo.engine.predictions import Predictions
     from ppcomo.engine.reporting import log_evaluation
     from ppcomo.engine.trained import Trained
+    from ppcomo.team import join_team
 
+    team = join_team(config.Global.backend, config.Global.device)
     trained = Trained.of(config)
-    batches = evaluation_batches(trained.config, trained.class_names)
+    batches = evaluation_batches(trained.config, trained.class_names, team)
     if args.details:
+        if args.details.is_file():
+            raise UserError(f"--details {args.details} is a file, not a folder")
         args.details.mkdir(parents=True, exist_ok=True)
     log.info("Evaluating %s with %s", config.Arch.name, trained.backend.describe())
     predictions = Predictions(batches, trained.class_names)
@@ -39,4 +44,5 @@ def run(args: Namespace) -> None:
     log_evaluation(0, tally)
     if args.details:
         predictions.write(args.details)
-    print(json.dumps(tally.scores()))
+    if team.leads:
+        print(json.dumps(tally.scores()))

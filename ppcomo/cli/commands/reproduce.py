@@ -21,7 +21,7 @@ RESERVE_SHARE, MAX_RESERVE_SECONDS = 0.1, 30
 
 def duration(text: str) -> float:
     """Seconds, from `90`, `45m` or `1h30m`."""
-    piece = r"(\d+(?:\.\d+)?)(?:([dhms])[a-z]*|$)"
+    piece = r"(\d+(?:\.\d+)?)(?:([dhms])(?:ays?|ours?|in(?:utes?)?|ec(?:onds?)?)?|$)"
     text = "".join(text.lower().split())
     if len(text) > 40 or not re.fullmatch(f"(?:{piece})+", text):
         raise ValueError(text)
@@ -89,7 +89,7 @@ def run(args: Namespace) -> int:
     print(reproduction.describe(limit), file=sys.stdout if args.dry_run else sys.stderr)
     if args.dry_run:
         return 0
-    outcome = run_queue(reproduction.unfinished(), deadline, [*args.early_imports, *args.imports])
+    outcome = run_queue(reproduction.unfinished(), deadline)
     print(json.dumps(reproduction.finish(outcome)))
     statuses = {failure.status for failure in outcome.failures.values()}
     return 1 if outcome.interrupted or statuses - {2} else 2 if statuses else 0

@@ -2,18 +2,16 @@
 
 import logging
 import re
-from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
-
-import jinja2
 
 from ppcomo.errors import UserError
 from ppcomo.experiments.report import cells
 from ppcomo.experiments.report.plots import plots_of
 from ppcomo.experiments.report.sections import Section, sections_of
 from ppcomo.experiments.runs import Run
-from ppcomo.files import read_text, write_text, write_whole
+from ppcomo.files import write_text, write_whole
+from ppcomo.pages import write_page
 from ppcomo.spreadsheets import write_csv
 from ppcomo.tables import markdown_table
 
@@ -37,10 +35,8 @@ def write_report(runs: Sequence[Run], folder: Path, title: str) -> str:
     records = [cells.record(section, row) for section, _ in sections for row in section.rows]
     write_csv(folder / "results.csv", list(records[0]), [list(it.values()) for it in records])
 
-    source = read_text(Path(__file__).with_name("page.html"))
-    page = jinja2.Template(source, autoescape=True, trim_blocks=True)
-    html = page.render(title=title, sections=sections, tables=cells, base64=b64encode)
-    write_text(folder / "report.html", html)
+    template = Path(__file__).with_name("page.html")
+    write_page(folder / "report.html", template, title=title, sections=sections, tables=cells)
     log.info("The report is in %s, beside report.md and results.csv", folder / "report.html")
     return "\n\n".join(_markdown(section) for section, _ in sections)
 

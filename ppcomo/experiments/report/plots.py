@@ -1,13 +1,11 @@
 """A section's plots, after the paper's Figs. 1b, 5 and 8."""
 
-import io
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean
-from typing import Any
 
 import matplotlib
 from matplotlib import ticker
@@ -18,19 +16,9 @@ from matplotlib.transforms import Bbox
 
 from ppcomo.experiments.report.rows import CONFIDENCE, Row
 from ppcomo.experiments.report.sections import Section
+from ppcomo.pages.charts import STYLE, to_svg
 
 WIDTH = 9
-STYLE: Any = {
-    "font.size": 9,
-    "text.parse_math": False,  # A `$` in a user's name is no formula.
-    "svg.hashsalt": "ppcomo",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e8e8e8",
-    "legend.frameon": False,
-}
 FIXED_COLOURS = {"plain": "#555555", "COMO": "#d55e00"}
 OTHER_COLOURS = (
     *("#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255"),
@@ -65,13 +53,7 @@ def plots_of(section: Section) -> list[Plot]:
             ),
             ("loss", "Training and test loss.", _curves(section, colours, "loss", "loss", 1)),
         ]
-        return [Plot(name, caption, _svg(figure)) for name, caption, figure in figures if figure]
-
-
-def _svg(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="svg", metadata={"Date": None})
-    return file.getvalue()
+        return [Plot(name, caption, to_svg(figure)) for name, caption, figure in figures if figure]
 
 
 def _legend(figure: Figure, rows: Sequence[Row], colours: dict[str, str], *more: Line2D) -> None:
