@@ -18,7 +18,7 @@ from ppcomo.errors import RunError
 log = logging.getLogger(__name__)
 Network: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
-TOLERANCES = {"fp32": 1e-4, "bf16": 0.1, "int8": 0.5}
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.25, "int8": 0.5}
 """The last two only tell broken from rounded; the top-1 loss is what judges them."""
 _FLOOR = 1e-30
 

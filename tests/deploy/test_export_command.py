@@ -199,7 +199,7 @@ def export_own(cli, folders, monkeypatch):
     "arguments", [(), pytest.param((*ONNX, "--precision", "int8"), marks=needs_paddle2onnx)]
 )
 def test_a_users_own_model_exports(export_own, arguments):
-    assert export_own("paddle.tanh", *arguments).json()["difference"] < 0.05
+    assert json.loads(export_own("paddle.tanh", *arguments).ok().out)["difference"] < 0.05
     assert json.loads(Path("inference/ppcomo.json").read_text())["network"] == "Own"
 
 

@@ -40,7 +40,9 @@ def as_if_trained(name, size, **options):
     for key, layer in model.named_sublayers():
         if isinstance(layer, nn.BatchNorm2D):
             layer._momentum = 0.0
-            if ".body." in key:  # Full-strength random branches would amplify any rounding.
+            # A deep random network is chaotic: it amplifies even its own float32 rounding.
+            layer.bias.set_value(layer.bias + 0.7)
+            if ".body." in key:
                 layer.weight.set_value(layer.weight * 0.3)
     with paddle.no_grad():
         model(paddle.to_tensor(noise(8, size)))
@@ -82,7 +84,7 @@ def test_a_narrow_network_of_each_family_exports(name, size, options, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ppcomo.list_models())
 def test_every_network_exports(name, tmp_path):
-    """Width changes no operator, and at full width the sweep would take a quarter of an hour."""
+    """Width changes no operator, and at full width the sweep would take too long."""
     assert_exports_agree(as_if_trained(name, 32, width=16), 32, tmp_path)
 
 

@@ -1,7 +1,10 @@
 """Paddle Inference on the CPU, with oneDNN where Paddle's build has it."""
 
+import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,8 @@ from paddle import inference
 from ppcomo.deploy.manifest import Precision
 from ppcomo.deploy.runtimes.base import Runtime
 from ppcomo.errors import UserError
+
+_DIVERTING = threading.Lock()
 
 
 class PaddleRuntime(Runtime):
@@ -37,6 +42,7 @@ class PaddleRuntime(Runtime):
         self._predictor = predictor = inference.create_predictor(config)
         self._input = predictor.get_input_handle(predictor.get_input_names()[0])
         self._output = predictor.get_output_names()[0]
+        self._has_run = False
         self._deputy = ThreadPoolExecutor(1, "paddle")
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -58,5 +64,20 @@ class PaddleRuntime(Runtime):
 
     def _run(self, images: np.ndarray) -> np.ndarray:
         self._input.copy_from_cpu(np.ascontiguousarray(images))
-        self._predictor.run()
+        with nullcontext() if self._has_run else _output_diverted():
+            self._predictor.run()
+        self._has_run = True
         return self._predictor.get_output_handle(self._output).copy_to_cpu()
+
+
+@contextmanager
+def _output_diverted() -> Iterator[None]:
+    """On its first run Paddle 3.3 prints a line for each `mean`, which would land among answers."""
+    with _DIVERTING:
+        output = os.dup(1)
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            os.dup2(output, 1)
+            os.close(output)
