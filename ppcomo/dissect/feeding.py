@@ -18,7 +18,7 @@ from ppcomo.errors import UserError
 
 WORKERS = 2
 MAX_SIDE = 1024
-BATCH_PIXELS = 8 * 224 * 224
+BATCH_PIXELS = 4 * 224 * 224
 MAX_BATCH = 128
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def image_strips(probe: Probe, images: Images, indices: Sequence[int]) -> list[S
         for unit in np.argsort(-maps.max(axis=(1, 2)), kind="stable")[:STRONGEST_UNITS]:
             jpeg = drawing.outlined(picture, maps[unit], drawing.halfway(maps[unit]))
             pictures.append(Picture(jpeg, source, f"unit {unit}, peak {maps[unit].max():.3g}"))
-        strips.append(Strip(source, pictures))
+        strips.append(Strip(PurePath(source).name, pictures))
     return strips
 
 

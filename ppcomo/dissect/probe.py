@@ -64,9 +64,11 @@ class Probe:
     def forward(self, batch: np.ndarray) -> np.ndarray:
         seen = []
         self._run(batch, {self.layer.name: lambda _, __, output: seen.append(self._fetch(output))})
-        if not np.isfinite(seen[0]).all():
-            raise RunError(f"the output of {self.layer.name} holds NaN or infinity")
-        return seen[0] * (np.abs(seen[0]) > _NOISE)
+        for maps in seen[0]:
+            if not np.isfinite(maps).all():
+                raise RunError(f"the output of {self.layer.name} holds NaN or infinity")
+            maps *= np.abs(maps) > _NOISE
+        return seen[0]
 
     def watch_splits(
         self, batch: np.ndarray, names: Iterable[str], see: Callable[[str, list[np.ndarray]], None]
@@ -98,7 +100,11 @@ class Probe:
                 calls.append(Layer(name, type(layer).__name__, shape[1], (shape[2], shape[3])))
 
         blank = np.zeros((1, 3, self.feeder.height, self.feeder.width), np.float32)
-        self._run(blank, {name: partial(note, name) for name in self._by_name})
+        try:
+            self._run(blank, {name: partial(note, name) for name in self._by_name})
+        except (ValueError, RuntimeError) as error:
+            size = f"{self.feeder.width} x {self.feeder.height}"
+            raise UserError(f"the network fails on images of {size} pixels: {error}") from None
         counts = Counter(call.name for call in calls)
         return [call for call in calls if counts[call.name] == 1]
 

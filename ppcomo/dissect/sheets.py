@@ -12,7 +12,7 @@ from ppcomo.errors import UserError
 from ppcomo.files import read_text
 
 LISTED_PROBLEMS = 20
-_WHOLE = re.compile(r"([0-9]{1,9})(?:[.,]0*)?")
+_WHOLE = re.compile(r"([0-9]{1,9})(?:[.,]00?)?")  # 1.000 could be a thousand.
 
 
 def whole_number(text: str) -> int | None:

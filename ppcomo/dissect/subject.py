@@ -37,10 +37,11 @@ class Subject:
         return Probe(trained.backend, Feeder.of(self.config, self.size), self.layer)
 
     def make_folder(self, layer: str, source: str) -> Path:
-        """A folder of its own for each choice of weights, layer and images."""
+        """A folder of its own for each choice of weights, layer, images and size."""
         run = self.weights.parent
-        home = run if (run / "train.log").exists() else self.config.output_dir
+        home = run if (run / "config.yaml").exists() else self.config.output_dir
         name = _file_name(f"{self.weights.stem}-{layer}-{source}")
+        name += f"-{self.size}px" if self.size else ""
         folder = (self.folder or home / "dissection") / name
         folder.mkdir(parents=True, exist_ok=True)
         return folder

@@ -107,10 +107,10 @@ def test_a_planted_red_detector_is_found(cli, tmp_path, backend):
     arguments = ["--concepts", write_set(tmp_path / "set", samples), "--size", 64, "--show", 32]
     summary = cli("dissect", "-c", TINY, *arguments, "--output", "out", o=overrides).json()
 
-    unit = read_records("out/net-stage4-set/units.csv")[2]
+    unit = read_records("out/net-stage4-set-64px/units.csv")[2]
     assert (unit["concept"], unit["category"], unit["detector"]) == ("red", "color", "1")
     assert summary["categories"]["color"] >= 1
-    page = (tmp_path / "out/net-stage4-set/index.html").read_text()
+    page = (tmp_path / "out/net-stage4-set-64px/index.html").read_text()
     assert "to 64 x 64 pixels" in page
     top = pictures_on(page.partition("unit 2, IoU")[2])[0]
     assert (np.abs(top - (255, 221, 0)).max(axis=2) < 50).sum() > 20  # The outline.
@@ -219,6 +219,11 @@ def test_own_images_of_any_shape_and_mode_are_drawn(cli, run, tmp_path):
     assert cli("dissect", run, o={"Infer.infer_imgs": "mine"}).json()["images"] == 2
     pictures = pictures_on((run / "dissection/best_model-stage4-mine/index.html").read_text())
     assert [it.shape[:2] for it in pictures[:12]] == [(59, 176)] * 6 + [(176, 1)] * 6
+
+
+def test_a_size_that_the_network_cannot_take_is_refused(cli):
+    overrides = saved(network("InceptionV3")) | {"Global.backend": "torch"}
+    cli("dissect", "-c", TINY, "--list-layers", "--size", 2, o=overrides).refused("2 x 2 pixels")
 
 
 def test_layers_are_listed(cli, run):
