@@ -1,12 +1,15 @@
 """Convolution and its two gradients, by oneDNN's direct method."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.library import dims, engine
 from ppcomo.onednn.primitives import Arg, Layout, Primitive, cached, reorder
 
 _DIRECT, _FORWARD_TRAINING = 1, 64
+_CHANNEL_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,12 @@ class Convolution:
         return dx
 
     def weight_gradient(self, x: Buffer, dy: Buffer, out: Buffer) -> None:
+        skips = self.weight_shape[2:] == (1, 1) and self.padding == (0, 0) and self.stride != (1, 1)
+        if skips and self.dtype == "float32" and self.input_shape[-1] % _CHANNEL_BLOCK:
+            # Left to drop the skipped pixels itself, oneDNN 3.6 overruns its scratch memory.
+            x = Buffer.of_array(np.asarray(x)[:, :: self.stride[0], :: self.stride[1]])
+            replace(self, input_shape=x.shape, stride=(1, 1)).weight_gradient(x, dy, out)
+            return
         primitive = _backward_weights(self)
         packed = primitive.allocate(Arg.DIFF_WEIGHTS)
         primitive(x, dy, packed)
