@@ -13,8 +13,13 @@ class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        with suppress(OSError):  # A closed terminal or a full disk must not end a step halfway.
+        with suppress(OSError):  # A closed terminal must not end a step halfway.
             tqdm.write(self.format(record), file=sys.stderr)
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the save that meets it."""
 
 
 @contextmanager
@@ -27,7 +32,7 @@ def _handled_by(handler: logging.Handler) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-        with suppress(OSError):  # A full disk is reported by the save that meets it.
+        with suppress(OSError):
             handler.close()
 
 
@@ -36,4 +41,4 @@ def logging_to_console() -> AbstractContextManager[None]:
 
 
 def logging_to(path: Path) -> AbstractContextManager[None]:
-    return _handled_by(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+    return _handled_by(_LogFile(path, encoding="utf-8", errors="backslashreplace"))

@@ -110,7 +110,7 @@ class TorchBackend(Backend):
         )
         self._trained = self.model
         if self._team.size > 1:
-            self._trained = DistributedDataParallel(self.model, broadcast_buffers=False)
+            self._trained = DistributedDataParallel(self.model)
         # CUDA graphs reuse their gradients' memory, so they can't sum over batches or processes.
         one_batch = self.config.Global.update_freq == self._team.size == 1
         self._graphed = self._compiled and self.on_gpu and one_batch

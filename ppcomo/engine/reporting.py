@@ -38,11 +38,13 @@ class Curves:
         from visualdl.component.base_component import scalar
         from visualdl.writer.record_writer import RecordWriter
 
+        now = round(time.time() * 1000)
         self._file.parent.mkdir(exist_ok=True)
         with self._file.open("ab" if self._drawn else "wb") as file:
             for line in history[self._drawn :]:
                 for name, value in line.items():
                     if name != "epoch" and value is not None:
-                        point = scalar(name, value, line["epoch"], round(time.time() * 1000))
+                        # One group of tags, since VisualDL unfolds only the first.
+                        point = scalar(f"epoch/{name}", value, line["epoch"], now)
                         RecordWriter(file).write(point.SerializeToString())
         self._drawn = len(history)

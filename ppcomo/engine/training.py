@@ -63,7 +63,7 @@ class Trainer:
         self.config, self.team, self.after_step = inputs.config, inputs.team, after_step
         self.backend = create_backend(self.config)
         if not checkpoint and (pretrained := self.config.Global.pretrained_model):
-            load_file(self.backend.model, read_weights(pretrained), allow_new_head=True)
+            load_file(self.backend.model, read_weights(pretrained), fine_tuning=True)
             log.info("Starting from the weights in %s", pretrained)
         self.backend.start_training(self.team)
         if checkpoint:

@@ -77,7 +77,7 @@ class Backbone(nn.Layer):
             for key, array in under_our_names(file, self.state_dict()).items()
             if key.partition(".")[0] in roots and key not in self.cut_keys
         }
-        return fit_weights(self, replace(file, arrays=arrays), allow_new_head=as_a_start)
+        return fit_weights(self, replace(file, arrays=arrays), fine_tuning=as_a_start)
 
 
 def _detached(layer: nn.Layer, inputs: Any, output: Tensor) -> Tensor:

@@ -33,14 +33,14 @@ def save_weights(model: Any, path: str | Path) -> None:
     write_weights(Path(path).expanduser(), weights, framework.como_layers(model), record)
 
 
-def load_file(model: Any, file: WeightsFile, *, allow_new_head: bool = False) -> None:
-    framework_of(model).set_weights(model, fit_weights(model, file, allow_new_head=allow_new_head))
+def load_file(model: Any, file: WeightsFile, *, fine_tuning: bool = False) -> None:
+    framework_of(model).set_weights(model, fit_weights(model, file, fine_tuning=fine_tuning))
 
 
-def fit_weights(model: Any, file: WeightsFile, *, allow_new_head: bool = False) -> Arrays:
+def fit_weights(model: Any, file: WeightsFile, *, fine_tuning: bool = False) -> Arrays:
     """The file's weights in our names and layout, checked against the model.
 
-    `allow_new_head` is for weights to start training from. They may be for another number of
+    `fine_tuning` is for weights to start training from. They may be for another number of
     classes, and a plain network's are expanded into its COMO variant.
     """
     framework = framework_of(model)
@@ -50,11 +50,11 @@ def fit_weights(model: Any, file: WeightsFile, *, allow_new_head: bool = False) 
     if file.torch_layout:
         weights = from_torch_layout(weights, como_layers)
     expanded = None
-    if allow_new_head and (not saved or f"{saved.get('name')}_COMO" == built.get("name")):
+    if fine_tuning and (not saved or f"{saved.get('name')}_COMO" == built.get("name")):
         expanded = expanded_weights(weights, own, como_layers)
     if expanded:
         weights, saved = expanded, saved | {"name": built.get("name")}
-    head = _head_for_other_classes(weights, own) if allow_new_head else {}
+    head = _head_for_other_classes(weights, own) if fine_tuning else {}
     weights = weights | head
     name = built.get("name", "the model")
     problems = _network_differences(saved, built) or _stem_difference(weights, own)

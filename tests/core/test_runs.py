@@ -112,7 +112,9 @@ def test_more_epochs_continue_and_keep_the_best_model(train, score, folders):
     )
     lines = read_metrics("run")
     assert [line["epoch"] for line in lines] == [1, 2, 3, 4, 5]
-    assert curve("train_loss") == [(it["epoch"], pytest.approx(it["train_loss"])) for it in lines]
+    assert curve("epoch/train_loss") == [
+        (it["epoch"], pytest.approx(it["train_loss"])) for it in lines
+    ]
     assert Path("run/best_model.pdparams").read_bytes() == best
 
 

@@ -1,5 +1,6 @@
 import hashlib
 import io
+import os
 import pickle
 import shutil
 import subprocess
@@ -207,6 +208,16 @@ def test_labels_that_start_at_one_are_refused_with_the_line(cli, listed):
     result = cli("train", "-c", TINY, o=listed | {"Arch.class_num": 3})
     result.refused("list.txt, line 9", "label 3 is outside 0 to 2", "start at 1")
     assert not Path("run").exists()
+
+
+def test_a_list_names_files_in_any_script_under_an_ascii_locale(folders, listed):
+    (folders / "train/red").rename(folders / "train/红")
+    text = (folders / "list.txt").read_text().replace("/red/", "/红/")
+    (folders / "list.txt").write_text(text, encoding="utf-8")
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "ppcomo", "check", "-c", TINY]
+    command += [f"-o{key}={value}" for key, value in listed.items()]
+    assert subprocess.run(command, env=ascii_locale).returncode == 0
 
 
 def test_the_class_count_comes_from_a_list_with_empty_classes(cli, listed):

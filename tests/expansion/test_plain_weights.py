@@ -25,7 +25,7 @@ def saved(name, path="plain.pdparams", **options):
 
 
 def start_from(model, path="plain.pdparams"):
-    load_file(model, read_weights(path), allow_new_head=True)
+    load_file(model, read_weights(path), fine_tuning=True)
     return model
 
 

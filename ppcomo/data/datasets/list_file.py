@@ -45,7 +45,8 @@ class ImageNetDataset(Source):
                 f"{self._line(number)}: expected a path and a class number, separated by the "
                 f"`delimiter` {self.delimiter!r}, but found {line[:200]!r}"
             )
-        return fields[0].replace("\\", "/"), int(label[1])
+        # The list's bytes name the file, whatever the locale makes of them.
+        return os.fsdecode(fields[0].replace("\\", "/").encode()), int(label[1])
 
     def _line(self, number: int) -> str:
         return f"{self.cls_label_path}, line {number}"
