@@ -18,8 +18,6 @@ from ppcomo.errors import UserError
 
 WORKERS = 2
 MAX_SIDE = 1024
-BATCH_PIXELS = 4 * 224 * 224
-MAX_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -77,9 +75,8 @@ class Feeder:
         size = f"{self.width} x {self.height} pixels"
         return f"resized whole, with no crop, to {size} (bilinear, antialiased){steps}"
 
-    def batches(self, images: Images, indices: Sequence[int]) -> Iterator[np.ndarray]:
+    def batches(self, images: Images, indices: Sequence[int], size: int) -> Iterator[np.ndarray]:
         """float32 NCHW, in the order of `indices`."""
-        size = min(MAX_BATCH, max(1, BATCH_PIXELS // (self.height * self.width)))
 
         def make(start: int) -> np.ndarray:
             chosen = np.array(indices[start : start + size])

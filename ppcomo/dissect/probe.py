@@ -1,5 +1,6 @@
 """Looking into a trained network of either framework while it runs."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ _METHODS = {
     "paddle": ("named_sublayers", "register_forward_post_hook"),
     "torch": ("named_modules", "register_forward_hook"),
 }
+MAX_BATCH = 128
+BATCH_VALUES = 2**23
+"""In the network's largest output, which is what bounds the memory."""
 _NOISE = 2.0**-40
 """The tuned kernels' ReLU leaves less than this for zero, which must not pass for activity."""
 
@@ -45,6 +49,8 @@ class Probe:
         self._by_name = {name: it for name, it in getattr(backend.model, list_layers)() if name}
         self.layers = self._survey()
         self.layer = self._named(layer) if layer else last_convolutional(self.layers)
+        largest = max(it.units * math.prod(it.size) for it in self.layers)
+        self._batch_size = min(MAX_BATCH, max(1, BATCH_VALUES // largest))
         como = framework_of(backend.model).como_layers(backend.model)
         self.como_layers = [it.name for it in self.layers if como.get(it.name, [1])[0] > 1]
 
@@ -57,7 +63,7 @@ class Probe:
 
     def batches(self, images: Images, indices: Sequence[int], task: str) -> Iterator[np.ndarray]:
         with tqdm(desc=task, total=len(indices), leave=False, disable=None) as progress:
-            for batch in self.feeder.batches(images, indices):
+            for batch in self.feeder.batches(images, indices, self._batch_size):
                 yield batch
                 progress.update(len(batch))
 

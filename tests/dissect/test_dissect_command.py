@@ -175,7 +175,7 @@ def test_images_keep_the_configs_normalisation_but_not_its_crop():
     feeder = Feeder.of(load_config(TINY, [f"DataLoader.Eval.dataset.transform_ops={ops}"]))
     image = np.zeros((32, 160, 3), np.uint8)
     image[:, :20] = 255
-    [batch] = feeder.batches(Images("", 1, lambda _: image, str), [0])
+    [batch] = feeder.batches(Images("", 1, lambda _: image, str), [0], 1)
     assert batch.shape == (1, 3, 16, 16)
     np.testing.assert_allclose(batch[0, 0, 0, [0, 8]], [1 / 0.229, 0], rtol=1e-6)
 

@@ -25,7 +25,7 @@ from ppcomo.dissect.subject import Subject
 from ppcomo.tables import markdown_table
 from ppcomo.weights.loading import save_weights
 
-IMAGES = 96
+IMAGES = 100
 
 
 def run(request: Request) -> str:
@@ -81,7 +81,7 @@ def _dissect_once(tree: dict[str, Any], concepts: Path, tick: Tick) -> None:
 def _times(config: Config, concepts: Path, request: Request) -> list[object]:
     """Scoring is all but the network: thresholds, top images, reading masks, and overlaps."""
     probe, broden = _subject(config).open(), Broden.read(concepts)
-    batches = list(probe.feeder.batches(broden.images, range(IMAGES)))
+    batches = list(probe.batches(broden.images, range(IMAGES), "Reading"))
 
     def forward() -> list[np.ndarray]:
         return list(map(probe.forward, batches))
