@@ -1,6 +1,7 @@
 """A run's folder, read back: its config, its curves and what its log says of it."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -88,7 +89,9 @@ def _read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 def _is_epoch(line: Any) -> bool:
-    return isinstance(line, dict) and all(
-        isinstance(value := line.get(key), int | float) or (value is None and "eval" in key)
-        for key in _FIGURES
-    )
+    def is_figure(key: str) -> bool:
+        if (value := line.get(key)) is None:
+            return key.startswith("eval_")
+        return isinstance(value, int | float) and math.isfinite(value)
+
+    return isinstance(line, dict) and all(map(is_figure, _FIGURES))

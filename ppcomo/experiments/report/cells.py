@@ -31,7 +31,7 @@ def cells(row: Row) -> list[str]:
         f"{interval[0]:+.2f} to {interval[1]:+.2f}" if interval else NOTHING,
         f"{row.published:.2f}" if row.published else NOTHING,
         f"{cost.parameters:,}" if cost else NOTHING,
-        f"{cost.flops / 1e9:.3f}" if cost else NOTHING,
+        f"{cost.flops / 1e9:.{3 if cost.flops >= 1e8 else 4}f}" if cost else NOTHING,
         f"{row.images_per_second:,.0f}",
     ]
 

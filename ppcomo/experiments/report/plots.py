@@ -24,7 +24,7 @@ OTHER_COLOURS = (
     *("#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255"),
     *("#999933", "#332288", "#44aa99"),
 )
-_LABEL_PLACES = [(x, y) for y in (0, 8, -8, 16, -16, 26, -26) for x in (7, -7)]
+_LABEL_PLACES = [(x, y) for y in (0, 9, -9, 18, -18, 28, -28) for x in (9, -9)]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _size(section: Section, colours: dict[str, str]) -> Figure | None:
     points = [(row, row.cost.parameters / 1e6, row.top1.mean) for row in section.rows if row.cost]
     if len(points) < 2:
         return None
-    figure = Figure((WIDTH, 5), layout="constrained")
+    figure = Figure((WIDTH, 6 if len(points) > 12 else 4), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="parameters (millions)", ylabel="top-1 (%)")
     anchors: dict[str, tuple[float, float]] = {}
     for row, x, y in points:
@@ -74,8 +74,8 @@ def _size(section: Section, colours: dict[str, str]) -> Figure | None:
         axes.plot([start[0], x], [start[1], y], color="#cccccc", lw=0.8, zorder=1)
         axes.errorbar(x, y, row.top1.deviation, fmt="o", color=colour, lw=1)
         if section.comparable and row.published:
-            axes.plot(x, row.published, "x", color=colour)
-    axes.margins(0.1)
+            axes.plot(x, row.published, "x", color=colour, ms=4, alpha=0.6)
+    axes.margins(0.12, 0.06)
     low, high = axes.get_xlim()
     steps = ticker.LogLocator(subs=(1, 2, 3, 5, 7)) if high > 4 * low else ticker.MaxNLocator(7)
     axes.xaxis.set(major_locator=steps, major_formatter="{x:g}", minor_locator=ticker.NullLocator())
@@ -92,15 +92,19 @@ def _label_points(
     """Put each label at the first place beside its point where it covers nothing."""
     [axes], renderer = figure.axes, FigureCanvasAgg(figure).get_renderer()
     figure.draw_without_rendering()
+    figure.set_layout_engine("none")  # Or the labels would move the points.
     taken = [Bbox([place - 5, place + 5]) for place in axes.transData.transform(points)]
     for text, point in labels.items():
         label = axes.annotate(text, point, (0, 0), textcoords="offset points", va="center", size=8)
         for x, y in [*_LABEL_PLACES, _LABEL_PLACES[0]]:
             label.set(position=(x, y), horizontalalignment="left" if x > 0 else "right")
-            box = label.get_window_extent(renderer)
+            box = label.get_window_extent(renderer).expanded(1.1, 1)
             if not box.count_overlaps(taken) and box.x0 > axes.bbox.x0:
                 break
         taken.append(box)
+        if y:
+            line = {"arrowstyle": "-", "lw": 0.5, "shrinkA": 0}
+            axes.annotate("", point, (x, y), textcoords="offset points", arrowprops=line)
 
 
 def _variants(section: Section, colours: dict[str, str]) -> Figure | None:

@@ -63,7 +63,7 @@ def sections_of(runs: Sequence[Run]) -> list[Section]:
         if dataset in DATASETS:
             differing = _differing(setup, _paper_setup(dataset))
             departed = [key for key in differing if not key.startswith(_SAME_RECIPE)]
-            varying = [key for key in varying if key not in departed]
+            varying = [key for key in varying if key.startswith(_SAME_RECIPE)]
         departures = None if departed is None else _in_words(departed, setup)
         sections.append(Section(dataset, rows, departures, _in_words(varying, setup)))
     return sections
