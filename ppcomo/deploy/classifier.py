@@ -65,27 +65,27 @@ class Classifier:
         self, images: "Picture | Iterable[Picture]", topk: int = 5, batch_size: int = 64
     ) -> list[Answer]:
         """An answer for each path, Pillow image or uint8 array (channels last, RGB)."""
-        return list(self.stream(images, topk, batch_size))
+        return list(chain.from_iterable(self.batches(images, topk, batch_size)))
 
-    def stream(
+    def batches(
         self,
         images: "Picture | Iterable[Picture]",
         topk: int = 5,
         batch_size: int = 64,
         on_error: Callable[[UserError], None] = _raise,
-    ) -> Generator[Answer, None, None]:
-        """`predict` in constant memory. `on_error` may let it go on past a file that is unfit."""
+    ) -> Generator[list[Answer], None, None]:
+        """`predict`, a batch at a time. `on_error` may let it go on past a file that is unfit."""
         if topk < 1 or batch_size < 1:
             raise UserError(f"topk and batch_size should be at least 1, not {topk}, {batch_size}")
         sources = map(_source, [images] if _is_one_picture(images) else images)  # type: ignore
         chunks = iter(lambda: list(islice(sources, batch_size)), [])
         first = list(islice(chunks, 2))
         workers = min(8, thread_count() // 2 or 1) if first[1:] else 0
-        with closing(map_ahead(self._prepare, chain(first, chunks), workers)) as batches:
-            for names, batch, errors in batches:
+        with closing(map_ahead(self._prepare, chain(first, chunks), workers)) as prepared:
+            for names, batch, errors in prepared:
                 for error in errors:
                     on_error(error)
-                yield from self._answers(names, self.run(batch), topk)
+                yield list(self._answers(names, self.run(batch), topk))
 
     def _prepare(self, sources: list[_Source]) -> _Prepared:
         batch = np.empty((len(sources), *self.image_shape), np.float32)

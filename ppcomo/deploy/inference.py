@@ -47,10 +47,10 @@ def infer(source: Config | Path, settings: Infer, places: Sequence[str]) -> None
         failed += 1
         log.error("%s", error)
 
-    answers = classifier.stream(paths, settings.PostProcess.topk, settings.batch_size, report)
-    with closing(answers):
-        for answer in answers:
-            print(json.dumps(answer), flush=True)
+    batches = classifier.batches(paths, settings.PostProcess.topk, settings.batch_size, report)
+    with closing(batches):
+        for answers in batches:
+            print("".join(f"{json.dumps(answer)}\n" for answer in answers), end="", flush=True)
     if failed:
         raise UserError(f"{failed} image{'s' * (failed > 1)} got no answer, as listed above")
 

@@ -61,11 +61,8 @@ def _convert(model: nn.Layer, image_shape: tuple[int, ...]) -> onnx.ModelProto:
         command = [sys.executable, "-c", _PADDLE2ONNX, *map(str, files)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode or not files[-1].exists():
-            # It names the operators before a ruled C++ traceback; a Python error comes last.
-            said = done.stdout.partition("-----")[0].strip().splitlines()
-            causes = said or done.stderr.splitlines()[-1:]
-            advice = "paddle2onnx cannot convert the model; `--format paddle` may work. It said:"
-            raise UserError("\n  ".join([advice, *causes[-5:]]))
+            said = done.stderr.strip().rpartition("\n")[2]
+            raise UserError(f"paddle2onnx cannot convert the model; try --format paddle. {said}")
         return onnx.load(files[-1])
 
 

@@ -88,7 +88,7 @@ def test_threads_get_their_own_answers_at_any_batch_size(predictor):
 def test_a_stream_reads_only_a_little_ahead(predictor, pictures):
     taken = count()
     endless = (pictures[number % 12] for number in taken)
-    assert len(list(islice(predictor.stream(endless, batch_size=4), 20))) == 20
+    assert sum(map(len, islice(predictor.batches(endless, batch_size=4), 5))) == 20
     assert next(taken) <= 20 + 9 * 4
 
 
@@ -159,21 +159,20 @@ def test_importing_paddle_first_costs_no_threads(tiny_exports):
 
 
 PADDLECLAS = """
-import json, os, sys, numpy
+import copy, json, os, sys, numpy
 os.environ.update(FLAGS_enable_pir_api="0", ORT_DISABLE_TELEMETRY="1")
 from paddleclas.deploy.python.predict_cls import ClsPredictor, config
 settings = json.loads(sys.argv[1])
-settings["Global"] = config.AttrDict(settings["Global"])
-print(json.dumps(ClsPredictor(settings).predict(list(numpy.load(sys.argv[2])))))
+for folder, use_onnx in zip(sys.argv[3:], [False, True]):
+    chosen = config.AttrDict(settings["Global"], inference_model_dir=folder, use_onnx=use_onnx)
+    predictor = ClsPredictor({**copy.deepcopy(settings), "Global": chosen})
+    print(json.dumps(predictor.predict(list(numpy.load(sys.argv[2])))))
 """
 
 
 @pytest.mark.skipif(not is_installed("paddleclas"), reason="needs the PaddleClas wheel")
-@pytest.mark.parametrize("model_format", ["paddle", "onnx"])
-def test_paddleclas_own_predictor_gives_our_answers(tiny_exports, pictures, model_format):
-    folder = tiny_exports[model_format]
-    settings = {"inference_model_dir": str(folder), "use_onnx": model_format == "onnx"}
-    settings |= dict.fromkeys(["use_gpu", "use_fp16", "use_tensorrt", "enable_profile"], False)
+def test_paddleclas_own_predictor_gives_our_answers(tiny_exports, pictures):
+    settings = dict.fromkeys(["use_gpu", "use_fp16", "use_tensorrt", "enable_profile"], False)
     settings |= {"enable_mkldnn": True, "ir_optim": True, "cpu_num_threads": 1}
     steps = {
         "ResizeImage": {"resize_short": 16},
@@ -188,10 +187,13 @@ def test_paddleclas_own_predictor_gives_our_answers(tiny_exports, pictures, mode
     }
     photos = np.stack([Image.open(path).resize((37, 26)) for path in pictures])
     np.save("photos.npy", photos)
-    printed = python(PADDLECLAS, json.dumps(config), Path("photos.npy").absolute())
-    wanted, found = json.loads(printed.splitlines()[-1]), Predictor(folder).predict(photos)
-    assert [answer["class_ids"] for answer in found] == [answer["class_ids"] for answer in wanted]
-    np.testing.assert_allclose(scores(found), scores(wanted), atol=1e-4)
+    folders = tiny_exports["paddle"], tiny_exports["onnx"]
+    printed = python(PADDLECLAS, json.dumps(config), Path("photos.npy").absolute(), *folders)
+    lines = [line for line in printed.splitlines() if line.startswith("[{")]
+    for folder, line in zip(folders, lines, strict=True):
+        wanted, found = json.loads(line), Predictor(folder).predict(photos)
+        assert [it["class_ids"] for it in found] == [it["class_ids"] for it in wanted]
+        np.testing.assert_allclose(scores(found), scores(wanted), atol=1e-4)
 
 
 def test_the_benchmark_has_a_row_for_each_contender(cli):
