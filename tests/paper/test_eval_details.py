@@ -3,12 +3,16 @@
 import csv
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import TINY, write_folders
 from PIL import Image
 from sklearn.metrics import precision_recall_fscore_support
+
+from ppcomo.data.source import Dataset
+from ppcomo.engine.predictions import Predictions
 
 NAMES = {"blue": "$<b>_\\x$", "green": "=1+1", "red": "红, red"}
 
@@ -51,3 +55,15 @@ def test_a_file_in_place_of_the_folder_is_refused(cli, tiny_run):
     Path("taken").touch()
     weights = {"Global.pretrained_model": tiny_run / "latest"}
     cli("eval", "-c", tiny_run / "config.yaml", "--details", "taken", o=weights).refused("taken")
+
+
+def test_the_first_process_writes_what_all_of_them_saw(tmp_path):
+    dataset, shares = Dataset(list("abcd"), np.array([0, 1, 1, 0])), []
+    for indices, leads in [([1, 3], False), ([0, 2], True)]:
+        team = SimpleNamespace(leads=leads, each=lambda work: shares.append(work()) or shares)
+        predictions = Predictions(SimpleNamespace(dataset=dataset, team=team, class_num=2), None)
+        predictions.observe(SimpleNamespace(indices=indices), np.log([[0.9, 0.1], [0.2, 0.8]]))
+        predictions.write(tmp_path)
+        assert Path("predictions.csv").exists() == leads
+    rows = [row["image"] + row["predicted"] + row["score"] for row in read_csv("predictions.csv")]
+    assert rows == ["a00.9", "b00.9", "c10.8", "d10.8"]

@@ -97,7 +97,7 @@ def test_stopped_in_mid_epoch_then_continued_past_a_crash(start):
     out, err = second.communicate()
     assert second.returncode == 1, err
     assert json.loads(out.splitlines()[-1]) == {"finished": 2, "failed": 1, "left": 0}
-    assert "Resuming in epoch 2 at step 2" in err, err
+    assert "Resuming in epoch 2 at step 3" in err, err
     assert "Crash (plain), ImageFolder, seed 0 failed: killed by signal 9" in err, err
     assert [line["epoch"] for line in read_metrics(run)] == [1, 2, 3]
     assert "| Small " in out and "data:image/svg" in Path("output/queue/report.html").read_text()

@@ -22,7 +22,8 @@ def run(args: Namespace) -> None:
     from ppcomo.experiments.runs import Run, find_runs
     from ppcomo.models import list_models
 
-    models, runs = list_models(), {}
+    models = list_models()
+    runs: dict[Path, Run] = {}
     for given in args.runs:
         if not (found := [Run.read(folder) for folder in find_runs(given)]):
             raise UserError(f"{given} holds no run: a folder with config.yaml and metrics.jsonl")

@@ -9,6 +9,7 @@ from statistics import mean
 
 import matplotlib
 from matplotlib import ticker
+from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -62,6 +63,14 @@ def _legend(figure: Figure, rows: Sequence[Row], colours: dict[str, str], *more:
     figure.legend(handles=[*keys, *more], loc="outside lower center", ncols=4)
 
 
+def _plain_ticks(axis: Axis) -> None:
+    """Ordinary numbers on a logarithmic axis, however short it is."""
+    low, high = axis.get_view_interval()
+    subs = (1,) if high > 300 * low else (1, 2, 5) if high > 30 * low else (1, 2, 3, 5, 7)
+    steps = ticker.LogLocator(subs=subs) if high > 4 * low else ticker.MaxNLocator(6)
+    axis.set(major_locator=steps, major_formatter="{x:g}", minor_locator=ticker.NullLocator())
+
+
 def _size(section: Section, colours: dict[str, str]) -> Figure | None:
     points = [(row, row.cost.parameters / 1e6, row.top1.mean) for row in section.rows if row.cost]
     if len(points) < 2:
@@ -76,9 +85,7 @@ def _size(section: Section, colours: dict[str, str]) -> Figure | None:
         if section.comparable and row.published:
             axes.plot(x, row.published, "x", color=colour, ms=4, alpha=0.6)
     axes.margins(0.12, 0.06)
-    low, high = axes.get_xlim()
-    steps = ticker.LogLocator(subs=(1, 2, 3, 5, 7)) if high > 4 * low else ticker.MaxNLocator(7)
-    axes.xaxis.set(major_locator=steps, major_formatter="{x:g}", minor_locator=ticker.NullLocator())
+    _plain_ticks(axes.xaxis)
     beside_paper = section.comparable and any(row.published for row in section.rows)
     paper = [Line2D([], [], color="black", marker="x", ls="", label="paper")] * beside_paper
     _legend(figure, section.rows, colours, *paper)
@@ -147,6 +154,9 @@ def _curves(
             values = [scale * value for value in curve.values()]
             dots = "." if len(curve) < 4 else ""
             axes.plot(list(curve), values, style, marker=dots, c=colours[row.variant], lw=1.2)
+        if key == "loss":  # The first epochs' test loss can be many times the rest.
+            axes.set_yscale("log")
+            _plain_ticks(axes.yaxis)
     styles = {"training": "--", "test": "-"}
     splits = [Line2D([], [], color="black", ls=style, label=it) for it, style in styles.items()]
     _legend(figure, section.rows, colours, *splits)
