@@ -4,8 +4,12 @@ DIGITS := -c configs/quick_start/digits.yaml
 TRAINED := $(DIGITS) -o Global.pretrained_model=output/digits/latest
 EXPORTED := output/digits/inference
 SAMPLES := output/digits/samples
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# PyPI's only paddlepaddle-gpu is 2.6.2, so the core is also tested on that version's CPU build.
+OLD_PADDLE := .venv/paddle-2.6
+CORE := $(foreach name,como backends weights runs stored_formats,tests/core/test_$(name).py)
 
-.PHONY: install demo lint test test-all
+.PHONY: install demo lint test test-all test-gpu
 
 install: .venv/installed
 
@@ -22,11 +26,15 @@ lint: .venv/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: lint
-	$(BIN)/pytest
+test: lint $(OLD_PADDLE)
+	$(PYTEST) $(SELECT)
+	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(PYTEST) $(CORE) tests/onednn/test_tuned_layers.py
 
-test-all: lint
-	$(BIN)/pytest -m ""
+test-all: SELECT := -m ""
+test-all: test
+
+test-gpu: .venv/installed-for-tests
+	$(BIN)/pytest tests/core/test_gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -39,3 +47,6 @@ $(BIN)/python:
 	$(BIN)/python tools/install.py test deploy
 	$(BIN)/pip install --quiet --no-deps paddleclas==2.6.0
 	touch $@ .venv/installed
+
+$(OLD_PADDLE): | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ paddlepaddle==2.6.2 astor decorator

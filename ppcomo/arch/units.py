@@ -105,7 +105,7 @@ class Gate(nn.Layer):
         return F.sigmoid(self.excite(F.relu(self.squeeze(means))))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.gates(x.mean(axis=[2, 3])).unsqueeze([2, 3])
+        return x * self.gates(F.adaptive_avg_pool2d(x, 1).flatten(1)).unsqueeze([2, 3])
 
 
 class Classifier(nn.Layer):

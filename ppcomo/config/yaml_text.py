@@ -53,12 +53,12 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     except RecursionError:
         raise UserError(f"{source} is nested more than {MAX_DEPTH} deep") from None
     except yaml.MarkedYAMLError as error:
-        problem = f"not valid YAML: {error.problem}"
-        if (mark := error.problem_mark) is None or mark.buffer is None:
-            raise UserError(f"{source}: {problem}") from None
+        mark: Any = error.problem_mark
         # As a literal, so that tabs and no-break spaces show.
         nearby = mark.buffer[max(0, mark.pointer - 40) : mark.pointer + 10].rstrip("\0")
-        raise UserError(f"{source}, line {mark.line + 1}: {problem}, near {nearby!r}") from None
+        raise UserError(
+            f"{source}, line {mark.line + 1}: not valid YAML: {error.problem}, near {nearby!r}"
+        ) from None
     except yaml.reader.ReaderError:
         raise UserError(f"{source} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, LookupError, AttributeError) as error:  # Ours, or a tag that doesn't fit.

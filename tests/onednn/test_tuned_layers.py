@@ -129,6 +129,11 @@ def test_tiled_and_unfolded_convolutions_in_a_network():
     assert_like_stock(build([block, halving]), images(16, 35, 20, 16), tolerance=1e-3)
 
 
+@pytest.mark.parametrize("channels", [4, 12, 24])
+def test_a_narrow_strided_projection_of_a_large_map(channels):
+    assert_like_stock(build(Conv(channels, 8, 1, stride=2)), images(2, channels, 56, 56))
+
+
 def test_weights_too_large_to_fold(monkeypatch):
     monkeypatch.setattr("ppcomo.onednn.layers.MOST_FOLDED_WEIGHTS", 0)
     assert_like_stock(build([PARTS["identity block"], PARTS["como block"]]), images())
