@@ -4,7 +4,7 @@ import os
 import statistics
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,6 +84,10 @@ def ours(case: Case, tick: Tick, *, stock: bool = False) -> None:
         evaluate(predict, batches, config, lambda batch, _: tick(len(batch)))
 
 
+def without_como(case: Case, tick: Tick) -> None:
+    ours(replace(case, model=case.model.removesuffix("_COMO")), tick)
+
+
 def pytorch(case: Case, tick: Tick, *, keep_memory: bool = False) -> None:
     """The loop that a PyTorch user would write, channels-last, on a batch that is ready."""
     if keep_memory:
@@ -115,8 +119,10 @@ PEERS: dict[str, tuple[str, str, Any]] = {
     "torch": ("PyTorch", "torch", pytorch),
     "torch-malloc": ("PyTorch, our allocator", "torch", partial(pytorch, keep_memory=True)),
     "paddle": ("stock Paddle", "paddle", partial(ours, stock=True)),
+    "plain": ("ppcomo without COMO", "paddle", without_como),
 }
 """By its name in `--peers`: a peer's title, the package that it needs, and its loop."""
+USUAL_PEERS = ("torch", "torch-malloc", "paddle")
 
 
 def compare(request: Request, *, training: bool) -> str:
@@ -124,7 +130,7 @@ def compare(request: Request, *, training: bool) -> str:
         raise UserError(f"{unknown[0]} is not a peer in this suite. {suggest(unknown[0], PEERS)}")
     if "int8" in request.precisions:
         raise UserError("int8 is for the serving suite; networks train in fp32 or bf16")
-    peers = [name for name in request.peers or PEERS if is_installed(PEERS[name][1])]
+    peers = [name for name in request.peers or USUAL_PEERS if is_installed(PEERS[name][1])]
     rows = []
     ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
     for precision in request.precisions or ["fp32"]:

@@ -22,7 +22,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", default=[], help="such as ResNet50_COMO")
     parser.add_argument("--sizes", nargs="+", type=positive, default=[], help="in pixels")
     parser.add_argument("--batches", nargs="+", type=positive, default=[], help="batch sizes")
-    parser.add_argument("--peers", nargs="+", default=[], help="only these of a suite's peers")
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        default=[],
+        help="for training and evaluation, any of torch, torch-malloc, paddle and plain",
+    )
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16", "int8"], default=[])
     parser.add_argument("--rounds", type=positive, default=3, help="turns for each contender")
     parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a turn")
