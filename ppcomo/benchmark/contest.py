@@ -88,7 +88,10 @@ class _Process:
         try:
             answer = self._pipe.recv()
         except EOFError:
-            raise MemoryError from None
+            self._process.join()
+            if self._process.exitcode == -9:  # How Linux ends a process when memory runs out.
+                raise MemoryError from None
+            raise RunError("a contender crashed; its own message is above") from None
         if isinstance(answer, Exception):
             raise answer
         rate, self.peak_bytes = answer
@@ -100,7 +103,7 @@ class _Process:
 
 
 def compete(contenders: Mapping[str, Contender], request: Request) -> dict[str, Result]:
-    """A contender whose process dies, as when memory runs out, has no result."""
+    """A contender that runs out of memory has no result."""
     results: dict[str, Result] = {}
     waiting = dict(contenders)
     while waiting:

@@ -1,6 +1,7 @@
 """The input pipeline: training images a second"""
 
 import copy
+import logging
 import os
 import sys
 import tempfile
@@ -38,8 +39,9 @@ def paddleclas(dataset: dict[str, Any], source: str, tick: Tick) -> None:
     """What one of its loader's workers does, without the cost of passing batches on."""
     process.quieten()
     sys.path.insert(0, source)
-    from ppcls import data
+    from ppcls import data, utils
 
+    utils.logger.init_logger(log_level=logging.ERROR)
     settings = copy.deepcopy(dataset)
     if settings["name"] == "ImageNetDataset" and SMALL[0] in settings["transform_ops"]:
         # Its padding and cropping take Pillow's images.
