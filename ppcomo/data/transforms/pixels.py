@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import cv2
 import numpy as np
 from pydantic import PositiveFloat
 
@@ -35,14 +36,11 @@ class NormalizeImage(Transform):
     output_fp16: Literal[False] = False
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        count, height, width, _ = images.shape
-        # Over whole rows: numpy is slow to broadcast along an axis of three.
-        factors = np.tile(np.divide(self.scale, self.std).astype(np.float32), width)
-        offsets = np.tile(np.divide(self.mean, self.std).astype(np.float32), width)
-        rows = images.astype(np.float32, order="C").reshape(count * height, -1)
-        rows *= factors
-        rows -= offsets
-        return rows.reshape(images.shape)
+        # As one affine map of colours: numpy is slow to broadcast along an axis of three.
+        std = np.array(self.std)
+        affine = np.column_stack([np.diag(self.scale / std), -np.array(self.mean) / std])
+        pixels = images.astype(np.float32, order="C").reshape(-1, *images.shape[2:])
+        return cv2.transform(pixels, affine).reshape(images.shape)
 
 
 @TRANSFORMS.register
