@@ -50,9 +50,11 @@ class _Pacer:
 def _peak_bytes() -> int:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # Where getrusage would start from the parent's peak.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (sys.platform == "darwin" or 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _compete(contender: Contender, parent: Connection, seconds: float, files: list[Path]) -> None:

@@ -37,7 +37,6 @@ def run(request: Request) -> str:
             _config(model, size, request, scratch)
             for model, size in product(request.models or ["ResNet18"], request.sizes or [224])
         ]
-        # Memory first: a new process starts with its parent's peak.
         peaks = [[_peak(config, concepts) for concepts in sets] for config in configs]
         rows = [
             [config.Arch.name, config.image_size, *_times(config, sets[0], request), *its_peaks]
