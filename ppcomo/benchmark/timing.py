@@ -31,10 +31,11 @@ class Measured:
     median: float
     spread: float
     """Half the range of the rounds, as a share of the median."""
+    rounds: int
 
     def __str__(self) -> str:
         digits = 0 if self.median >= 100 else 1 if self.median >= 10 else 2
-        return f"{self.median:,.{digits}f} ±{self.spread:.0%}"
+        return f"{self.median:,.{digits}f}" + f" ±{self.spread:.0%}" * (self.rounds > 1)
 
 
 def rate(work: Callable[[], object], items: int, seconds: float) -> float:
@@ -53,6 +54,6 @@ def interleave(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
         for name, turn in turns.items():
             figures[name].append(turn())
     return {
-        name: Measured(middle := statistics.median(seen), (max(seen) - min(seen)) / 2 / middle)
+        name: Measured(mid := statistics.median(seen), (max(seen) - min(seen)) / 2 / mid, rounds)
         for name, seen in figures.items()
     }
