@@ -1,6 +1,8 @@
 """Training and prediction in PyTorch."""
 
 import atexit
+import gc
+import importlib
 import os
 from collections import defaultdict
 from contextlib import nullcontext
@@ -46,9 +48,11 @@ class TorchBackend(Backend):
     def connect(cls, device: str) -> Any:
         if on_gpu := cls._uses_gpu(device):
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        # Imported later, as PyTorch would, its default arguments keep the group alive for good.
+        importlib.import_module("torch.distributed.nn")
         # Messages between the processes go over gloo, so they never wait for a GPU.
         torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-        atexit.register(torch.distributed.destroy_process_group)
+        atexit.register(_disconnect)
         return torch.distributed
 
     @staticmethod
@@ -176,6 +180,12 @@ class TorchBackend(Backend):
             # Fused optimisers need a slot laid out as its parameter is.
             like = torch.empty_like(parameter).copy_(value) if value.ndim else value
             self._optimizer.state[parameter][slot] = like
+
+
+def _disconnect() -> None:
+    """End the group's threads, which abort the process if they outlive the interpreter."""
+    gc.collect()  # A wrapped model holds the group too.
+    torch.distributed.destroy_process_group()
 
 
 def _optimizer(settings: optimizers.Optimizer, groups: list[Any], *, fused: bool) -> Any:
