@@ -3,23 +3,28 @@
 import copy
 from abc import ABC, abstractmethod
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from ppcomo.backends.muon import FilterMuon, Filters
 from ppcomo.config import Config
+from ppcomo.engine.optimizers import Muon
 from ppcomo.errors import UserError, suggest
 from ppcomo.frameworks import framework
 from ppcomo.team import ALONE, Team
 from ppcomo.weights.layout import Arrays
 
 _UNAVERAGED = "unaveraged/"
+_MUON = "muon/"
 
 
 class Backend(ABC):
     """Images are float32 NCHW arrays; a weight or a state is a numpy array under a stable name."""
 
     model: Any
+    library: ModuleType
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -57,8 +62,25 @@ class Backend(ABC):
         parameters = self._freeze()
         if not parameters:
             raise UserError("Global.freeze leaves nothing to train")
-        self._prepare_training(parameters)
+        self._parameters = parameters
+        self._muon = self._muon_for(parameters)
+        taken = self._muon.velocities if self._muon else ()
+        self._prepare_training({name: it for name, it in parameters.items() if name not in taken})
         self.model.eval()
+
+    def _muon_for(self, parameters: dict[str, Any]) -> FilterMuon | None:
+        settings = self.config.Optimizer
+        if not isinstance(settings, Muon):
+            return None
+        if self.config.AMP.precision(training=True) == "float16":
+            raise UserError("Muon can't follow float16's loss scaling; set AMP.dtype to bfloat16")
+        layouts = self._framework.como_layers(self.model)
+        filters = {
+            name: Filters(weight, *layouts.get(name.removesuffix(".conv.weight"), ()))
+            for name, weight in parameters.items()
+            if weight.ndim == 4
+        }
+        return FilterMuon(settings, filters, self.library)
 
     def step(self, images: np.ndarray, targets: np.ndarray, lr: float, seed: int) -> Any:
         """One update that lowers -sum(targets * log_softmax(logits)), in `update_freq` pieces.
@@ -76,6 +98,8 @@ class Backend(ABC):
             self._backpropagate(images[start:end], targets[start:end], last=end == count)
             for start, end in pairwise(count * piece // pieces for piece in range(pieces + 1))
         ]
+        if self._muon:
+            self._muon.step(lr)
         self._update(lr)
         if self.config.EMA:
             self._blend(self.config.EMA.decay)
@@ -100,6 +124,8 @@ class Backend(ABC):
     def snapshot(self) -> tuple[Arrays, Arrays]:
         """Copies of the scored weights, and of all else that training needs to carry on."""
         state = self._optimizer_state()
+        if self._muon:
+            state |= {_MUON + name: self._fetch(it) for name, it in self._muon.velocities.items()}
         if self._average is not None:
             weights = self._framework.get_weights(self.model)
             state |= {_UNAVERAGED + key: array for key, array in weights.items()}
@@ -109,7 +135,12 @@ class Backend(ABC):
         self._framework.set_weights(self.scored_model, weights)
         if self._average is not None:
             self._framework.set_weights(self.model, {k: state[_UNAVERAGED + k] for k in weights})
-        self._set_optimizer_state({k: v for k, v in state.items() if not k.startswith(_UNAVERAGED)})
+        if self._muon:
+            self._muon.velocities = {
+                k: self._upload(state[_MUON + k]) for k in self._muon.velocities
+            }
+        ours = _UNAVERAGED, _MUON
+        self._set_optimizer_state({k: v for k, v in state.items() if not k.startswith(ours)})
 
     def _check_logits(self, shape: Any, images: int) -> None:
         if list(shape) != (wanted := [images, self.config.Arch.class_num]):
@@ -137,7 +168,8 @@ class Backend(ABC):
         """Keep gradients from the frozen layers. Returns the parameters that still train."""
 
     @abstractmethod
-    def _prepare_training(self, parameters: dict[str, Any]) -> None: ...
+    def _prepare_training(self, optimised: dict[str, Any]) -> None:
+        """`optimised` are the parameters for the framework's own optimiser."""
 
     @abstractmethod
     def _predict(self, images: np.ndarray) -> np.ndarray: ...
@@ -151,11 +183,14 @@ class Backend(ABC):
 
     @abstractmethod
     def _update(self, lr: float) -> None:
-        """Apply the gradients, and clear them."""
+        """Take the optimiser's step, and clear every gradient."""
 
     @abstractmethod
     def _blend(self, decay: float) -> None:
         """Move the averaged model towards the trained one."""
+
+    @abstractmethod
+    def _upload(self, array: np.ndarray) -> Any: ...
 
     @abstractmethod
     def _fetch(self, tensor: Any) -> np.ndarray: ...

@@ -22,6 +22,8 @@ from ppcomo.weights.layout import Arrays
 
 
 class PaddleBackend(Backend):
+    library = paddle
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.Global.to_static:
@@ -87,23 +89,25 @@ class PaddleBackend(Backend):
                 self._tuned[training] = onednn.TunedNetwork(model, precision)
             logits = self._tuned[training](images)
         elif precision == "float32":
-            logits = model(self._upload(images))
+            logits = model(self._upload_images(images))
         else:
             with paddle.amp.auto_cast(dtype=precision, use_promote=self.config.AMP.use_promote):
-                logits = model(self._upload(images)).astype("float32")
+                logits = model(self._upload_images(images)).astype("float32")
         self._check_logits(logits.shape, len(images))
         return logits
 
-    def _upload(self, images: np.ndarray) -> Tensor:
-        return paddle.to_tensor(images.transpose(0, 2, 3, 1)).transpose([0, 3, 1, 2])
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return paddle.to_tensor(array)
+
+    def _upload_images(self, images: np.ndarray) -> Tensor:
+        return self._upload(images.transpose(0, 2, 3, 1)).transpose([0, 3, 1, 2])
 
     def _seed(self, seed: int) -> None:
         paddle.seed(seed)
 
-    def _prepare_training(self, parameters: dict[str, Tensor]) -> None:
+    def _prepare_training(self, optimised: dict[str, Tensor]) -> None:
         settings, amp = self.config.Optimizer, self.config.AMP
         assert settings is not None
-        self._parameters = list(parameters.values())
         self._trained = self.model
         if self._team.size > 1 and self._why_stock:
             self._trained = paddle.DataParallel(self.model)
@@ -114,23 +118,25 @@ class PaddleBackend(Backend):
         )
         self._optimizer: TunedMomentum | StockOptimizer
         if isinstance(settings, Momentum) and not self._why_stock:
-            self._optimizer = TunedMomentum(settings, parameters)
+            self._optimizer = TunedMomentum(settings, optimised)
         else:
-            self._optimizer = StockOptimizer(settings, parameters, self._scaler)
+            self._optimizer = StockOptimizer(settings, optimised, self._scaler)
 
     def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Tensor:
         wrapped = self._trained is not self.model
         with self._trained.no_sync() if wrapped and not last else nullcontext():
             logits = self._forward(self._trained, images, training=True)
-            loss = -(paddle.to_tensor(targets) * F.log_softmax(logits)).sum()
+            loss = -(self._upload(targets) * F.log_softmax(logits)).sum()
             self._scaler.scale(loss).backward()
         if last and self._team.size > 1 and not wrapped:
             # DataParallel can't see into a PyLayer, and its documentation prescribes this instead.
-            fused_allreduce_gradients(self._parameters, None)
+            fused_allreduce_gradients(list(self._parameters.values()), None)
         return logits.detach()
 
     def _update(self, lr: float) -> None:
         self._optimizer.step(lr)
+        for parameter in self._parameters.values():
+            parameter.clear_gradient(False)  # Zeroing would cost a pass now, and a sum later.
         self._tuned.pop(False, None)  # Evaluation's folded weights are out of date.
 
     def _blend(self, decay: float) -> None:

@@ -24,7 +24,6 @@ class StockOptimizer:
         self._optimizer.set_lr(lr)
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        self._optimizer.clear_grad(set_to_zero=False)
 
     def state(self) -> Arrays:
         state = {}
@@ -57,7 +56,6 @@ class TunedMomentum:
 
     def step(self, lr: float) -> None:
         self._optimizer.step(lr)
-        self._optimizer.clear_grad()
 
     def state(self) -> Arrays:
         return {k: v.copy() for k, v in zip(self._keys, self._optimizer.velocities, strict=True)}

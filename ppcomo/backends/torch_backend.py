@@ -25,6 +25,8 @@ from ppcomo.weights.layout import Arrays
 class TorchBackend(Backend):
     """On a GPU a step never waits for the device: uploads overlap it, and logits stay there."""
 
+    library = torch
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         torch.set_num_threads(thread_count())
@@ -97,12 +99,11 @@ class TorchBackend(Backend):
         else:
             torch.default_generator.manual_seed(seed)
 
-    def _prepare_training(self, parameters: dict[str, Tensor]) -> None:
+    def _prepare_training(self, optimised: dict[str, Tensor]) -> None:
         settings, amp = self.config.Optimizer, self.config.AMP
         assert settings is not None
-        self._parameters = parameters
         by_decay = defaultdict(list)
-        for name, parameter in self._parameters.items():
+        for name, parameter in optimised.items():
             by_decay[settings.decay_of(name, parameter.ndim)].append(parameter)
         groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
         self._optimizer = _optimizer(settings, groups, fused=self.on_gpu)
@@ -147,7 +148,7 @@ class TorchBackend(Backend):
             group["lr"] = lr
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        self._optimizer.zero_grad()
+        self.model.zero_grad()
 
     def _blend(self, decay: float) -> None:
         average, current = (

@@ -21,15 +21,25 @@ class Draws:
     """One stream of random numbers for each image of a batch; every call draws one from each."""
 
     keys: np.ndarray
+    epoch: int
+    lifelong_keys: np.ndarray
+    """Like `keys`, but the same in every epoch."""
 
     @classmethod
     def of(cls, seed: int, epoch: int, indices: np.ndarray) -> "Draws":
-        base = _scramble(np.array([seed << 32 | epoch], np.uint64))
-        return cls(base ^ indices.astype(np.uint64))
+        now, lifelong = _scramble(
+            np.array([seed << 32 | epoch, (seed << 32) + 2**32 - 1], np.uint64)
+        )
+        return cls(now ^ indices.astype(np.uint64), epoch, lifelong ^ indices.astype(np.uint64))
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> np.ndarray:
         self.keys = _scramble(self.keys)
         return low + (high - low) * 2.0**-53 * (self.keys >> np.uint64(11))
+
+    def alternating(self) -> np.ndarray:
+        """A coin toss for each image that comes out the other way in the next epoch."""
+        self.lifelong_keys = _scramble(self.lifelong_keys)
+        return self.lifelong_keys % 2 == self.epoch % 2
 
     def below(self, limit: int) -> np.ndarray:
         return (self.uniform() * limit).astype(np.intp)

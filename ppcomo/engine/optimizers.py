@@ -52,6 +52,15 @@ class Momentum(Optimizer):
 
 
 @OPTIMIZERS.register
+class Muon(Momentum):
+    """Momentum, but the step of each convolution's filters is first made orthogonal."""
+
+    use_nesterov: bool = True
+    filter_lr_scale: Amount = 0.2
+    filter_weight_decay: Amount = 0.1
+
+
+@OPTIMIZERS.register
 class Adam(Optimizer):
     beta1: Fraction = 0.9
     beta2: Fraction = 0.999

@@ -58,6 +58,18 @@ class Cosine(Schedule):
 
 
 @SCHEDULES.register
+class Linear(Schedule):
+    learning_rate: Amount
+    end_lr: Amount = 0
+    power: Amount = 1
+    cycle: Literal[False] = False
+
+    def after_warmup(self, time: float, duration: float) -> float:
+        share = (1 - time / duration) ** self.power
+        return self.end_lr + (self.learning_rate - self.end_lr) * share
+
+
+@SCHEDULES.register
 class MultiStepDecay(Schedule):
     learning_rate: Amount
     milestones: list[Amount]

@@ -18,6 +18,7 @@ OPTIMIZERS = [
     ["Optimizer.name=Momentum"],
     ["Optimizer.use_nesterov=true", "Optimizer.one_dim_param_no_weight_decay=true"],
     ["Optimizer.name=SGD"],
+    ["Optimizer.name=Muon", "Optimizer.filter_lr_scale=0.02"],
     ["Optimizer.name=Adam", "Optimizer.epsilon=1e-2"],
     ["Optimizer.name=AdamW", "Optimizer.epsilon=1e-2", "Optimizer.no_weight_decay_name=bn fc"],
 ]
@@ -56,7 +57,19 @@ def test_five_steps_agree(optimizer):
     assert np.abs(results["torch"]["head.fc.weight"] - initial["head.fc.weight"]).max() > 5e-4
 
 
-@pytest.mark.parametrize("optimizer", [OPTIMIZERS[0], OPTIMIZERS[-1]], ids=" ".join)
+def test_muon_takes_each_split_of_a_grouped_layer_alone():
+    network = ["Arch.name=ResNeXt50_COMO", "Arch.placement=all", "Optimizer.name=Muon"]
+    initial = start(*network).snapshot()[0]
+    ours, theirs = (
+        weights_after(start(ENGINES[name], *network, weights=initial), [0])
+        for name in ("tuned", "torch")
+    )
+    key = "stage4.2.body.1.conv.weight"
+    step = theirs[key] - initial[key]
+    assert np.linalg.norm(ours[key] - theirs[key]) < 0.05 * np.linalg.norm(step)
+
+
+@pytest.mark.parametrize("optimizer", [OPTIMIZERS[0], *OPTIMIZERS[3::2]], ids=" ".join)
 @pytest.mark.parametrize("engine", ENGINES.values())
 def test_a_snapshot_carries_on_exactly(engine, optimizer):
     first, second = (start(engine, *optimizer, "EMA.decay=0.5") for _ in range(2))

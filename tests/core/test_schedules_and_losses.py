@@ -8,13 +8,17 @@ from paddle.optimizer import lr
 
 from ppcomo.engine.losses import CELoss
 from ppcomo.engine.metrics import Tally, TopkAcc
-from ppcomo.engine.schedules import Cosine, MultiStepDecay, Piecewise
+from ppcomo.engine.schedules import Cosine, Linear, MultiStepDecay, Piecewise
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
         (Cosine(learning_rate=0.1, warmup_epoch=2), lr.CosineAnnealingDecay(0.1, 28)),
+        (
+            Linear(learning_rate=0.1, end_lr=0.01, power=2, warmup_epoch=2),
+            lr.PolynomialDecay(0.1, 28, 0.01, 2),
+        ),
         (
             MultiStepDecay(learning_rate=0.1, milestones=[1, 3, 50], warmup_epoch=2),
             lr.MultiStepDecay(0.1, [7, 21, 350]),

@@ -232,6 +232,7 @@ def test_retouching_needs_bytes(name):
     ("name", "settings"),
     [
         ("Cosine", {"learning_rate": 0.1, "eta_min": 1e-3}),
+        ("Linear", {"learning_rate": 0.1, "end_lr": 1e-3, "power": 2}),
         ("Piecewise", {"decay_epochs": [3, 40], "values": [0.4, 0.2, 0.05]}),
         ("Piecewise", {"decay_epochs": [3], "values": [0.4, 0.2], "learning_rate": 0.8}),
         ("MultiStepDecay", {"learning_rate": 0.1, "milestones": [20, 30, 400], "gamma": 0.5}),

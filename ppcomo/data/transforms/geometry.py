@@ -1,5 +1,6 @@
 """Resizing, cropping, padding and flipping."""
 
+import bisect
 import math
 from typing import Literal
 
@@ -45,6 +46,11 @@ class _Resampling(Transform):
             return np.asarray(Image.fromarray(image).resize(size, resample))
         return cv2.resize(image, size, interpolation=resample)
 
+    def resize_all(self, images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        if size[::-1] == images.shape[1:3]:
+            return images
+        return np.stack([self.resize(image, size) for image in images])
+
 
 @TRANSFORMS.register
 class ResizeImage(_Resampling):
@@ -60,12 +66,34 @@ class ResizeImage(_Resampling):
         return self
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        _, height, width, _ = images.shape
-        factor = (self.resize_short or 1) / min(height, width)
-        size = self.size or (round(width * factor), round(height * factor))
-        if size == (width, height):
+        return self.resize_all(
+            images, self.size or _with_short_side(images, self.resize_short or 1)
+        )
+
+
+@TRANSFORMS.register
+class ShrinkEarly(_Resampling):
+    """Cheaper first epochs: the short side is `sizes[i]` up to and including epoch `until[i]`."""
+
+    sizes: list[Count]
+    until: list[Count]
+
+    @model_validator(mode="after")
+    def _one_epoch_a_size(self) -> "ShrinkEarly":
+        if len(self.until) != len(self.sizes) or self.until != sorted(self.until):
+            raise key_error("until", "should have an epoch for each of `sizes`, in rising order")
+        return self
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        if (stage := bisect.bisect_right(self.until, draws.epoch)) == len(self.sizes):
             return images
-        return np.stack([self.resize(image, size) for image in images])
+        return self.resize_all(images, _with_short_side(images, self.sizes[stage]))
+
+
+def _with_short_side(images: np.ndarray, side: int) -> tuple[int, int]:
+    _, height, width, _ = images.shape
+    factor = side / min(height, width)
+    return round(width * factor), round(height * factor)
 
 
 @TRANSFORMS.register
@@ -148,9 +176,12 @@ class RandFlipImage(Transform):
     """Flips half of the images: `flip_code` 1 left to right, 0 upside down, -1 both."""
 
     flip_code: Literal[1, 0, -1] = 1
+    alternate: bool = False
+    """Flip each image in every second epoch, so that two epochs show both of its forms."""
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        if not (chosen := draws.uniform() < 0.5).any():
+        chosen = draws.alternating() if self.alternate else draws.uniform() < 0.5
+        if not chosen.any():
             return images
         flipped = images[chosen] if self.flip_code == 1 else images[chosen, ::-1]
         if self.flip_code != 0:
