@@ -4,13 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import TINY, Result, write_folders
+from helpers import ROOT, TINY, Result, write_folders
 from hypothesis import settings
 
 from ppcomo.cli import main
 from ppcomo.process import thread_count
 
 thread_count()  # Before a test module imports Paddle, which sets OMP_NUM_THREADS.
+os.environ.setdefault("PPCOMO_KERNEL_CACHE", str(ROOT / ".pytest_cache/kernels"))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

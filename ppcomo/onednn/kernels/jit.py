@@ -13,25 +13,23 @@ as None. Keywords are constants of the code. Python's own loops and branches unr
 """
 
 import ctypes
-import itertools
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 from llvmlite import binding as llvm
 from llvmlite import ir
 
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.kernels import values
+from ppcomo.onednn.kernels import machine_code, values
+from ppcomo.onednn.kernels.machine_code import THREAD_COUNT, THREAD_NUMBER
 from ppcomo.onednn.kernels.values import ADDRESS, INT, INT32, LANES, VECTOR, Array, Lanes, Value
 from ppcomo.onednn.library import openmp
 
 CACHED_KERNELS = 1024
-THREAD_NUMBER, THREAD_COUNT = "omp_get_thread_num", "omp_get_num_threads"
 _llvm_lock = threading.Lock()
-_serial = itertools.count()
 
 
 class Variable:
@@ -134,22 +132,16 @@ def _compile(
     function: Callable[..., None], kinds: tuple, constants: tuple
 ) -> tuple[object, ctypes.c_void_p, struct.Struct]:
     """The owner of the code, its entry point, and the format of the record that it takes."""
-    name = function.__name__
+    name, trace = function.__name__, partial(_trace, function, kinds, dict(constants))
     with _llvm_lock:
-        machine, linker = _toolchain()
-        module = llvm.parse_assembly(str(_trace(function, kinds, dict(constants))))
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
-        library = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
-        # Linked by address, so that the code asks oneDNN's OpenMP runtime and no other.
-        for query in (THREAD_NUMBER, THREAD_COUNT):
-            address = ctypes.cast(getattr(openmp(), query), ctypes.c_void_p).value
-            library.import_symbol(query, address)
-        code = library.add_current_process().export_symbol(name).link(linker, f"{next(_serial)}")
+        if function.__module__.startswith("ppcomo.onednn."):
+            key = repr((function.__module__, name, kinds, constants))
+            code = machine_code.recall_or_generate(key, trace)
+        else:
+            code = machine_code.generate(trace)
+        owner, entry = machine_code.link(code, name)
     record = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
-    return code, ctypes.c_void_p(code[name]), record
+    return owner, entry, record
 
 
 def _trace(function: Callable[..., None], kinds: tuple, constants: dict[str, Any]) -> ir.Module:
@@ -170,13 +162,3 @@ def _trace(function: Callable[..., None], kinds: tuple, constants: dict[str, Any
     function(Program(builder), *map(argument, range(len(kinds)), kinds), **constants)
     builder.ret_void()
     return module
-
-
-@cache
-def _toolchain() -> tuple[llvm.TargetMachine, llvm.LLJIT]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    machine = target.create_target_machine(*processor, reloc="pic", codemodel="small", jit=True)
-    return machine, llvm.create_lljit_compiler(use_jit_link=True)

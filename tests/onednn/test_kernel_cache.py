@@ -1,0 +1,55 @@
+"""Machine code is kept between processes, and a cache that is of no use changes nothing."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ppcomo.onednn.buffer import Buffer
+from ppcomo.onednn.kernels import elementwise, jit, machine_code
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Runs a kernel as a new process would, and returns how often it had to be generated."""
+    calls, trace = [], jit._trace
+    monkeypatch.setattr(jit, "_trace", lambda *given: calls.append(1) or trace(*given))
+    monkeypatch.setenv("PPCOMO_KERNEL_CACHE", str(Path("kernels").absolute()))
+
+    def forget():
+        for cached in (jit._compile, machine_code._memory, machine_code._kept):
+            cached.cache_clear()
+
+    def run():
+        forget()
+        calls.clear()
+        x, y = Buffer.of_array(np.arange(40.0)), Buffer.empty((40,))
+        elementwise.multiply(x, x, y, 40)
+        np.testing.assert_array_equal(y, np.arange(40) ** 2)
+        return len(calls)
+
+    yield run
+    forget()
+
+
+def test_a_kernel_is_generated_once(traces):
+    assert [traces(), traces()] == [1, 0]
+
+
+def test_other_source_or_another_processor_has_its_own(traces, monkeypatch):
+    traces()
+    monkeypatch.setattr(machine_code, "_origin", lambda: "another")
+    assert traces() == 1
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: bytes(len(data))])
+def test_a_damaged_entry_is_replaced(traces, damage):
+    traces()
+    [entry] = Path("kernels").rglob("output.pkl")
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [traces(), traces()] == [1, 0]
+
+
+def test_a_folder_that_cannot_be_made(traces):
+    Path("kernels").write_text("a file")
+    assert [traces(), traces()] == [1, 1]
