@@ -5,6 +5,7 @@ from typing import Any
 from ppcomo.config import Config
 from ppcomo.models import MODELS
 
+PLAIN = "plain"
 SIZE_OPTIONS = ("width", "stem")
 """They say how large a network is, so a variant shares them with its baseline."""
 
@@ -28,7 +29,7 @@ def architecture(config: Config) -> str:
     options = {k: v for k, v in changed_options(config).items() if k not in SIZE_OPTIONS}
     pooled = options.get("shortcut") == "avgpool" and options.pop("shortcut")
     if not config.Arch.name.endswith("_COMO"):
-        words = ["average-pool shortcut" if pooled else "plain"]
+        words = ["average-pool shortcut" if pooled else PLAIN]
     else:
         splits, size = options.pop("splits", 2), options.pop("split_kernel", 3)
         words = [f"one {size}x{size} split" if splits == 1 else "COMO"]

@@ -40,8 +40,8 @@ def results(cli, monkeypatch):
     """The lines of results.csv for all the runs written. Plots are left out, for speed."""
     monkeypatch.setattr(report, "plots_of", lambda section: [])
 
-    def read():
-        cli("report", "runs").ok()
+    def read(*options):
+        cli("report", "runs", *options).ok()
         return list(csv.DictReader(Path("output/report/results.csv").read_text().splitlines()))
 
     return read
@@ -71,6 +71,16 @@ def test_statistics_are_of_the_last_epoch_and_paired_by_seed(results):
     assert float(row["gflops"]) == pytest.approx(2.533, abs=5e-4)
     assert (row["comparable"], baseline["gain"], baseline["paper_top1"]) == ("True", "", "76.76")
     assert "77.15 ± 4.78" in Path("output/report/report.md").read_text()
+
+
+def test_gains_on_another_baseline(cli, results):
+    write_run("ResNet18", 70)
+    write_run("ResNet18", 72, 0, "Arch.shortcut=avgpool")
+    write_run("ResNet18_COMO", 72.5)
+    gains = [row["gain"] for row in results("--baseline", "average-pool shortcut")]
+    assert gains == ["-2.0", "", "0.5"]
+    assert "gain on average-pool shortcut" in Path("output/report/report.html").read_text()
+    cli("report", "runs", "--baseline", "average pool").refused("mean average-pool shortcut?")
 
 
 def test_each_variant_meets_its_own_baseline_and_published_figure(results):

@@ -14,6 +14,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--output", type=Path, default=Path("output/report"), help="default: output/report"
     )
     parser.add_argument("--title", default="Results")
+    parser.add_argument(
+        "--baseline",
+        default="plain",
+        metavar="VARIANT",
+        help="what gains are measured from, as the table names it; default: plain",
+    )
 
 
 def run(args: Namespace) -> None:
@@ -29,4 +35,4 @@ def run(args: Namespace) -> None:
             raise UserError(f"{given} holds no run: a folder with config.yaml and metrics.jsonl")
         found.sort(key=lambda it: (models.index(it.config.Arch.name), variant(it.config)))
         runs |= {it.folder.resolve(): it for it in found}
-    print(write_report(list(runs.values()), args.output, args.title))
+    print(write_report(list(runs.values()), args.output, args.title, args.baseline))

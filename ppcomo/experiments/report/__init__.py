@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppcomo.errors import UserError
+from ppcomo.errors import UserError, suggest
+from ppcomo.experiments.naming import PLAIN, architecture
 from ppcomo.experiments.report import cells
 from ppcomo.experiments.report.plots import plots_of
 from ppcomo.experiments.report.sections import Section, sections_of
@@ -18,9 +19,12 @@ from ppcomo.tables import markdown_table
 log = logging.getLogger(__name__)
 
 
-def write_report(runs: Sequence[Run], folder: Path, title: str) -> str:
+def write_report(runs: Sequence[Run], folder: Path, title: str, baseline: str = PLAIN) -> str:
     """Write report.md, results.csv, report.html and plots/. Returns the tables as Markdown."""
-    sections = [(section, plots_of(section)) for section in sections_of(_scored(runs))]
+    runs = _scored(runs)
+    if baseline not in (variants := [PLAIN, *(architecture(run.config) for run in runs)]):
+        raise UserError(f"no run is of the variant {baseline}. {suggest(baseline, variants)}")
+    sections = [(section, plots_of(section)) for section in sections_of(runs, baseline)]
     (folder / "plots").mkdir(parents=True, exist_ok=True)
     blocks = [f"# {_escaped(title)}", cells.LEGEND]
     for number, (section, plots) in enumerate(sections, start=1):

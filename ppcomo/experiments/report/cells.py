@@ -6,15 +6,16 @@ from ppcomo.experiments.report.sections import Section
 NOTHING = "-"
 LEGEND = (
     "Top-1 is the last epoch's accuracy on the evaluation data: the mean ± the standard deviation "
-    "over seeds. Gain is the difference from the plain network, trained the same way on the same "
-    f"seeds; its {CONFIDENCE:.0%} interval is Student's and needs two seeds. GFLOPs are twice the "
-    "multiply-adds for one image. Images/s is the median over training epochs."
+    "over seeds. Gain is the difference from the variant that its heading names, trained the same "
+    f"way on the same seeds; its {CONFIDENCE:.0%} interval is Student's and needs two seeds. "
+    "GFLOPs are twice the multiply-adds for one image. Images/s is the median over training epochs."
 )
 
 
 def header(section: Section) -> list[str]:
     paper = "paper (%)" if section.comparable else "paper (not comparable)"
-    figures = ["seeds", "top-1 (%)", "gain", f"{CONFIDENCE:.0%} interval", paper]
+    gain = f"gain on {section.baseline}"
+    figures = ["seeds", "top-1 (%)", gain, f"{CONFIDENCE:.0%} interval", paper]
     return ["network", "variant", *figures, "parameters", "GFLOPs", "images/s"]
 
 

@@ -79,8 +79,8 @@ class Row:
         return median(run.images_per_second for run in self.runs.values())
 
 
-def rows_of(runs: list[Run]) -> list[Row]:
-    """`runs` differ only in network, mixing and seed. A row's baseline is its plain network."""
+def rows_of(runs: list[Run], baseline: str) -> list[Row]:
+    """`runs` differ only in network, mixing and seed. Gains are on each network's `baseline`."""
     rows: dict[tuple[str, str], Row] = {}
     for run in runs:
         key, seed = (naming.family(run.config), naming.variant(run.config)), run.config.Global.seed
@@ -88,14 +88,14 @@ def rows_of(runs: list[Run]) -> list[Row]:
         if counted is not run:
             log.warning("Leaving out %s: it repeats %s, seed and all", run.folder, counted.folder)
     for row in rows.values():
-        plain = ", ".join(["plain", *naming.mixing(row.first.config)])
-        row.baseline = None if row.variant == plain else rows.get((row.network, plain))
+        variant = ", ".join([baseline, *naming.mixing(row.first.config)])
+        row.baseline = None if row.variant == variant else rows.get((row.network, variant))
 
     networks = [row.network for row in rows.values()]
 
     def place(row: Row) -> tuple[object, ...]:
         config = row.first.config
-        is_plain = naming.architecture(config) == "plain"
+        is_plain = naming.architecture(config) == naming.PLAIN
         return networks.index(row.network), naming.mixing(config), not is_plain
 
     return sorted(rows.values(), key=place)

@@ -25,6 +25,8 @@ _SAME_RECIPE = ("Global.backend", "Global.eval_during_train", "AMP.", "Metric.",
 class Section:
     dataset: str
     rows: list[Row]
+    baseline: str
+    """The variant that gains are measured from."""
     departures: list[str] | None
     """From the paper's recipe. None where the paper doesn't have the data set."""
     distinctions: list[str]
@@ -50,11 +52,11 @@ class Section:
         return networks
 
 
-def sections_of(runs: Sequence[Run]) -> list[Section]:
+def sections_of(runs: Sequence[Run], baseline: str) -> list[Section]:
     groups = _grouped(runs)
     sections = []
     for setup, group in groups:
-        dataset, rows = group[0].dataset, rows_of(group)
+        dataset, rows = group[0].dataset, rows_of(group, baseline)
         for row in rows:
             row.published = TOP1.get((dataset, row.network, row.variant))
         peers = [other for other, its_runs in groups if its_runs[0].dataset == dataset]
@@ -65,7 +67,7 @@ def sections_of(runs: Sequence[Run]) -> list[Section]:
             departed = [key for key in differing if not key.startswith(_SAME_RECIPE)]
             varying = [key for key in varying if key.startswith(_SAME_RECIPE)]
         departures = None if departed is None else _in_words(departed, setup)
-        sections.append(Section(dataset, rows, departures, _in_words(varying, setup)))
+        sections.append(Section(dataset, rows, baseline, departures, _in_words(varying, setup)))
     return sections
 
 
