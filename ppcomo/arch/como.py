@@ -47,9 +47,12 @@ class COMO(ConvUnit):
         y = reduce(paddle.maximum, splits)
         return F.relu(y) if self.relu else y
 
+    def all_splits(self, x: Tensor) -> Tensor:
+        return self.bn(self.conv(x))
+
     def responses(self, x: Tensor) -> list[Tensor]:
         """BN_i(Conv_i(x)) for each split i."""
-        wide = self.bn(self.conv(x))
+        wide = self.all_splits(x)
         if self.groups == 1:
             return paddle.split(wide, self.splits, axis=1)
         size = wide.shape[2:]

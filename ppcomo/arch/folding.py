@@ -1,9 +1,10 @@
 """Folding batch norm into the convolution before it, for prediction."""
 
-import numpy as np
 from paddle import nn
 
+from ppcomo.arch.state import get_weights, set_weights
 from ppcomo.arch.units import ConvUnit
+from ppcomo.weights.folding import folded
 
 
 def fold_batch_norms(model: nn.Layer) -> None:
@@ -13,17 +14,8 @@ def fold_batch_norms(model: nn.Layer) -> None:
     """
     for unit in model.sublayers(include_self=True):
         if isinstance(unit, ConvUnit) and not isinstance(unit.bn, nn.Identity):
-            _fold(unit.conv, unit.bn)
+            weights, conv = folded(get_weights(unit), unit.bn._epsilon), unit.conv
+            bias = weights["conv.bias"]
+            conv.bias = conv.create_parameter([len(bias)], dtype=str(bias.dtype), is_bias=True)
             unit.bn = nn.Identity()
-
-
-def _fold(conv: nn.Conv2D, norm: nn.BatchNorm2D) -> None:
-    weight = conv.weight.numpy()
-    gain, shift, mean, variance = (
-        tensor.numpy().astype(np.float64)
-        for tensor in (norm.weight, norm.bias, norm._mean, norm._variance)
-    )
-    scale = gain / np.sqrt(variance + norm._epsilon)
-    conv.weight.set_value((weight * scale[:, None, None, None]).astype(weight.dtype))
-    conv.bias = conv.create_parameter([len(scale)], dtype=str(weight.dtype), is_bias=True)
-    conv.bias.set_value((shift - mean * scale).astype(weight.dtype))
+            set_weights(unit, weights)

@@ -16,8 +16,11 @@ class Cost:
     """Trainable ones."""
     flops: int = 0
     """Twice the multiply-adds of convolutions and linear layers, for one image."""
+    layers: int = 0
+    """Convolutions and linear layers. A COMO layer counts once."""
 
     def add(self, weights: int, others: int, uses: int = 1) -> None:
+        self.layers += weights > 0
         self.parameters += weights + others
         self.flops += 2 * weights * uses
 
@@ -43,7 +46,8 @@ def _walk(part: parts.Part, size: Map, cost: Cost) -> Map:
         case parts.Norm(channels):
             cost.add(0, 2 * channels)
         case parts.SqueezeExcite(channels, hidden):
-            cost.add(2 * channels * hidden, channels + hidden)
+            cost.add(channels * hidden, hidden)
+            cost.add(hidden * channels, channels)
         case parts.Head(channels, class_num):
             cost.add(channels * class_num, class_num)
         case parts.Residual(body, shortcut):

@@ -1,16 +1,16 @@
 """A data set as batches: decoded, transformed and made ahead of the step that needs them."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppcomo.ahead import map_ahead
 from ppcomo.data.draws import Draws
-from ppcomo.data.images import UnreadableImage, read_image
+from ppcomo.data.images import UnreadableImage
 from ppcomo.data.source import Dataset
 from ppcomo.data.transform import apply_transforms
 from ppcomo.errors import UserError
@@ -18,9 +18,6 @@ from ppcomo.team import ALONE, Team
 
 if TYPE_CHECKING:
     from ppcomo.config.schema import Split
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 SMALL_IMAGE_BYTES = 128 * 128 * 3
 """Up to this size, decoded files are kept in memory and transformed together."""
@@ -45,28 +42,6 @@ class Batch:
     @property
     def labels(self) -> np.ndarray:
         return self.targets.argmax(axis=1)
-
-
-def map_ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Generator[B, None, None]:
-    """`map`, with a bounded number of results made ahead by threads.
-
-    Decoding and resizing release the interpreter lock, and threads need no shared memory and
-    can't be left behind.
-    """
-    if not workers:
-        yield from map(work, items)
-        return
-    pool = ThreadPoolExecutor(workers, "loader")
-    pending: deque[Future[B]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class Batches:
@@ -177,7 +152,7 @@ class Batches:
 
     def _read(self, index: int) -> np.ndarray | None:
         try:
-            image = read_image(str(self.dataset.images[index]))
+            image = self.dataset.pixels(index)
         except UnreadableImage as error:
             if not self.split.loader.skip_unreadable:
                 raise UnreadableImage(

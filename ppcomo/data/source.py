@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from ppcomo.components import Component, Components, Listed
+from ppcomo.data.images import read_image
 from ppcomo.data.transform import BATCH_TRANSFORMS, TRANSFORMS, BatchTransform, Transform
 from ppcomo.errors import UserError
 from ppcomo.settings import Count
@@ -29,6 +30,10 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def pixels(self, index: int) -> np.ndarray:
+        image = self.images[index]
+        return read_image(image) if isinstance(image, str) else image
 
     def take(self, indices: np.ndarray) -> "Dataset":
         images = self.images

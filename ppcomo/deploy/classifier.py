@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image, ImageOps
 
-from ppcomo.data.batches import map_ahead
+from ppcomo.ahead import map_ahead
 from ppcomo.data.draws import Draws
 from ppcomo.data.images import UnreadableImage, read_image, to_rgb
 from ppcomo.data.transform import Transform, apply_transforms

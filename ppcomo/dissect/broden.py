@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from ppcomo.data.batches import map_ahead
+from ppcomo.ahead import map_ahead
 from ppcomo.data.images import read_image
 from ppcomo.dissect.feeding import WORKERS, Images
 from ppcomo.dissect.sheets import Problems, Sheet, whole_number

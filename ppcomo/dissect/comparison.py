@@ -87,9 +87,9 @@ def _concept_blocks(
         chosen[concept] = units, in_turns[:IMAGES_A_ROW]
     strips: dict[Concept, list[Strip]] = {concept: [] for concept in chosen}
     for place, one in enumerate(findings):
-        probe = one.subject.open()
-        for concept, (units, indices) in chosen.items():
-            strip = galleries.unit_strip(probe, scores[place], units[place], indices)
+        shown = [(units[place], indices) for units, indices in chosen.values()]
+        drawn = galleries.unit_strips(one.subject.open(), scores[place], shown)
+        for concept, strip in zip(chosen, drawn, strict=True):
             strips[concept].append(replace(strip, title=one.subject.label))
     return [(f"{concept.name} ({concept.category})", its) for concept, its in strips.items()]
 

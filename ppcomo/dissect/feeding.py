@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from ppcomo.ahead import map_ahead
 from ppcomo.config import Config
-from ppcomo.data.batches import map_ahead
 from ppcomo.data.draws import Draws
 from ppcomo.data.images import read_image
 from ppcomo.data.transform import Transform, apply_transforms
@@ -38,16 +38,13 @@ class Images:
     def for_evaluation(cls, config: Config) -> "Images":
         source = config.split("Eval").dataset
         dataset = source.load(config.Global.data_dir, train=False)
-        images, names = dataset.images, dataset.class_names
-
-        def read(index: int) -> np.ndarray:
-            return read_image(images[index]) if isinstance(images, list) else images[index]
+        names = dataset.class_names
 
         def caption(index: int) -> str:
             label = dataset.labels[index]
             return f"{names[label] if names else f'class {label}'}, image {index}"
 
-        return cls(source.name, len(dataset), read, caption)
+        return cls(source.name, len(dataset), dataset.pixels, caption)
 
     def spread(self, most: int) -> list[int]:
         """All the images, or `most` of them at even steps."""

@@ -85,10 +85,9 @@ def _dissect(subject: Subject, source: Broden | Images, images: Images, shown: i
     if isinstance(source, Broden):
         scores = score(probe, source)
         _write_scores(scores, folder)
-        strips = [
-            galleries.unit_strip(probe, scores, unit, scores.top_images[unit.number].tolist())
-            for unit in galleries.best_units(scores, shown)
-        ]
+        units = galleries.best_units(scores, shown)
+        tops = [(unit, scores.top_images[unit.number].tolist()) for unit in units]
+        strips = galleries.unit_strips(probe, scores, tops)
     else:
         covered = fmean(map(galleries.covered_share, probe.maps(images, counted, "Maps")))
         strips = galleries.image_strips(probe, images, images.spread(shown))

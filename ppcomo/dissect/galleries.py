@@ -1,5 +1,6 @@
 """The rows of pictures that the pages show."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -39,12 +40,29 @@ def best_units(scores: Scores, count: int) -> list[Unit]:
     return [unit for unit in scores.units if unit in chosen]
 
 
-def unit_strip(probe: Probe, scores: Scores, unit: Unit, indices: Sequence[int]) -> Strip:
-    images, threshold = scores.broden.images, scores.thresholds[unit.number]
-    pictures = [
-        Picture(drawing.outlined(picture, maps[unit.number], threshold), source)
-        for picture, maps, source in _looked_at(probe, images, indices)
+def unit_strips(
+    probe: Probe, scores: Scores, shown: Sequence[tuple[Unit, Sequence[int]]]
+) -> list[Strip]:
+    """Each unit on its own images. The network sees an image once, however many units show it."""
+    units_on = defaultdict(set)
+    for unit, indices in shown:
+        for index in indices:
+            units_on[index].add(unit.number)
+    seen = _looked_at(probe, scores.broden.images, list(units_on))
+    pictures = {
+        (unit, index): Picture(
+            drawing.outlined(picture, maps[unit], scores.thresholds[unit]), source
+        )
+        for (index, units), (picture, maps, source) in zip(units_on.items(), seen, strict=True)
+        for unit in units
+    }
+    return [
+        _unit_strip(scores, unit, [pictures[unit.number, index] for index in indices])
+        for unit, indices in shown
     ]
+
+
+def _unit_strip(scores: Scores, unit: Unit, pictures: list[Picture]) -> Strip:
     title = f"{unit.concept.name} ({unit.concept.category})" if unit.concept else "no concept"
     detects = unit.concept is not None and unit in scores.detectors.get(unit.concept, ())
     verdict = "detector" if detects else "no detector"

@@ -7,7 +7,7 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from ppcomo.data.batches import map_ahead
+from ppcomo.ahead import map_ahead
 from ppcomo.dissect.broden import Broden, Concept, Labels
 from ppcomo.dissect.feeding import WORKERS
 from ppcomo.dissect.probe import Probe

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
+from ppcomo.ahead import map_ahead
 from ppcomo.config import Config
 from ppcomo.config.schema import Split
-from ppcomo.data.batches import map_ahead
 from ppcomo.data.draws import Draws
-from ppcomo.data.images import UnreadableImage, read_image
+from ppcomo.data.images import UnreadableImage
 from ppcomo.data.source import Dataset
 from ppcomo.data.transform import apply_transforms
 from ppcomo.engine.inputs import class_count
@@ -46,14 +46,13 @@ def find_problems(config: Config) -> Iterator[str]:
 
 
 def _check_chunk(dataset: Dataset, split: Split, start: int) -> list[str]:
-    images, problems = dataset.images, []
+    problems = []
     # Images in memory have one size, so the first speaks for all.
-    count = len(images) if isinstance(images, list) else 1
+    count = len(dataset) if isinstance(dataset.images, list) else 1
     for index in range(start, min(start + _CHUNK, count)):
         try:
-            image = read_image(images[index]) if isinstance(images, list) else images[index]
             draws = Draws.of(0, 0, np.array([index]))
-            apply_transforms(split.dataset.transform_ops or (), image[None], draws)
+            apply_transforms(split.dataset.transform_ops or (), dataset.pixels(index)[None], draws)
         except UnreadableImage as error:
             problems.append(str(error))
         except UserError as error:

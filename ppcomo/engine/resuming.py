@@ -21,7 +21,7 @@ FREE_SETTINGS = (
     *("DataLoader.Train.loader.", "DataLoader.Eval.loader.", "DataLoader.Eval.sampler."),
 )
 """What may change while a run goes on, because the weights that it learns don't depend on it."""
-_DATA_PLACES = ("data_dir", "image_root", "cls_label_path", "data_file")
+DATA_PLACES = (".data_dir", ".image_root", ".cls_label_path", ".data_file")
 
 
 def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None:
@@ -48,7 +48,7 @@ def check_same_run(checkpoint: Checkpoint, inputs: TrainingInputs) -> None:
         f"{key} was {before}, and is now {now}"
         for key, before, now in _differences(saved.to_tree(), config.to_tree())
         if not key.startswith(FREE_SETTINGS)
-        and not (same_data and key.endswith(_DATA_PLACES))
+        and not (same_data and key.endswith(DATA_PLACES))
         and not (key == "Global.epochs" and now > before)
         and not (key == "Global.pretrained_model" and now is None)
     ]

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ppcomo.config import Config
-from ppcomo.engine.resuming import FREE_SETTINGS
+from ppcomo.engine.resuming import DATA_PLACES, FREE_SETTINGS
 
 # The data is told by its content, wherever it lies, and it decides the number of classes.
-_DATA_PLACES = (".data_dir", ".image_root", ".cls_label_path", ".data_file", ".download")
+_DATA_ORIGIN = (*DATA_PLACES, ".download")
 _NOT_DEFINING = (*FREE_SETTINGS, "Arch.class_num")
 
 
@@ -24,5 +24,5 @@ def defining_settings(config: Config) -> dict[str, Any]:
     return {
         key: value
         for key, value in flatten(config.to_tree()).items()
-        if not key.startswith(_NOT_DEFINING) and not key.endswith(_DATA_PLACES)
+        if not key.startswith(_NOT_DEFINING) and not key.endswith(_DATA_ORIGIN)
     }

@@ -33,6 +33,14 @@ class Folded:
     bias: Buffer
 
 
+class AllSplits(nn.Layer):
+    """A COMO layer up to its maximum."""
+
+    def __init__(self, como: COMO) -> None:
+        super().__init__()
+        self.como = como
+
+
 def in_order(layer: nn.Layer) -> list[nn.Layer]:
     """The layers that `layer` runs one after the other, with nested sequences opened."""
     if type(layer) is nn.Sequential:
@@ -57,6 +65,8 @@ class Pass:
         match layer:
             case ConvUnit():
                 return self._conv_unit(layer, x, None, layer.relu)
+            case AllSplits():
+                return self._conv_unit(layer.como, x, None, relu=False, maximum=False)
             case Block():
                 return self._block(layer, x)
             case nn.Sequential():
@@ -92,10 +102,12 @@ class Pass:
         y = self.chain(body, x)
         return activate(self.tape, y, residual=self.run(block.shortcut, x), relu=block.relu)
 
-    def _conv_unit(self, unit: ConvUnit, x: Map, residual: Map | None, relu: bool) -> Map:
+    def _conv_unit(
+        self, unit: ConvUnit, x: Map, residual: Map | None, relu: bool, maximum: bool = True
+    ) -> Map:
         weight_shape = unit.conv.weight.shape
         channels = Channels(weight_shape[0])
-        if isinstance(unit, COMO) and unit.splits > 1:
+        if maximum and isinstance(unit, COMO) and unit.splits > 1:
             channels = Channels(unit.out_channels // unit.groups, unit.splits, unit.groups)
         learns_statistics = _has_norm(unit) and normalisation.uses_batch(unit.bn)
         if self.tape.recording or learns_statistics or prod(weight_shape) > MOST_FOLDED_WEIGHTS:

@@ -11,11 +11,12 @@ import paddle
 from paddle import Tensor, nn
 from paddle.autograd import PyLayer
 
+from ppcomo.arch.como import COMO
 from ppcomo.arch.units import Classifier
 from ppcomo.errors import UserError
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.coverage import is_fusible, is_tunable
-from ppcomo.onednn.layers import Folded, Pass, in_order
+from ppcomo.onednn.layers import AllSplits, Folded, Pass, in_order
 from ppcomo.onednn.library import supports_bf16, unavailable_reason
 from ppcomo.onednn.primitives import Layout, reorder
 from ppcomo.onednn.tape import Gradient, Map, Tape
@@ -64,10 +65,16 @@ class TunedNetwork:
         try:
             for layer, its_stretches in zip(layers, stretches, strict=True):
                 vars(layer)["forward"] = partial(self._forward, its_stretches)
+                if layer.__class__ is COMO:
+                    vars(layer)["all_splits"] = partial(self._all_splits, layer)
             yield
         finally:
             for layer in layers:
                 vars(layer).pop("forward", None)
+                vars(layer).pop("all_splits", None)
+
+    def _all_splits(self, layer: COMO, x: Any) -> Tensor:
+        return self._run_fused([AllSplits(layer)], x) if _is_batch(x) else COMO.all_splits(layer, x)
 
     def _forward(self, stretches: list[tuple[bool, list[nn.Layer]]], x: Any) -> Any:
         for tunable, layers in stretches:

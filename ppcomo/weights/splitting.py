@@ -8,12 +8,11 @@ its response falls another split takes over. The splits take turns to lead.
 
 import numpy as np
 
+from ppcomo.weights.folding import NORM_KEYS, folded
 from ppcomo.weights.layout import Arrays, ComoLayers
 
 GAP = 1e-3
 """From one split's bias down to the next one's, as a share of the layer's scale."""
-NORM_KEYS = ("bn.weight", "bn.bias", "bn._mean", "bn._variance")
-_EPSILON = 1e-5
 
 
 def split_unit(unit: Arrays, splits: int, groups: int, kernel: tuple[int, ...]) -> Arrays:
@@ -52,7 +51,7 @@ def expanded_weights(weights: Arrays, own: Arrays, como_layers: ComoLayers) -> A
         for key in unit:
             del expanded[f"{name}.{key}"]
         if wanted.keys() == {"conv.weight", "conv.bias"} and "bn.bias" in unit:
-            unit = _folded(unit)
+            unit = folded(unit)
         if unit.keys() != wanted.keys() or len(unit) == 1:
             return None
         wide = split_unit(unit, splits, groups, wanted["conv.weight"].shape[2:])
@@ -78,13 +77,3 @@ def _can_grow(unit: Arrays, shape: tuple[int, ...], splits: int) -> bool:
         and all(array.shape == (channels,) for array in unit.values() if array is not filters)
         and sum(key in unit for key in NORM_KEYS) in (0, len(NORM_KEYS))
     )
-
-
-def _folded(unit: Arrays) -> Arrays:
-    """For splits without batch norm."""
-    gain, shift, mean, variance = (unit[key] for key in NORM_KEYS)
-    scale = gain / np.sqrt(variance + _EPSILON)
-    return {
-        "conv.weight": unit["conv.weight"] * scale[:, None, None, None],
-        "conv.bias": shift + (unit.get("conv.bias", 0) - mean) * scale,
-    }

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ppcomo import UserError
+from ppcomo.ahead import map_ahead
 from ppcomo.config.schema import Split
-from ppcomo.data.batches import Batches, map_ahead
+from ppcomo.data.batches import Batches
 from ppcomo.data.draws import Draws
 from ppcomo.data.source import Dataset
 from ppcomo.data.transform import TRANSFORMS, default_transforms
@@ -93,6 +94,23 @@ def test_random_crops_and_flips_are_even_and_independent():
     expected = {it.tobytes() for crop in crops for it in (crop, crop[:, ::-1])}
     assert {outcome.tobytes() for outcome in outcomes} == expected
     assert 420 < counts.min() <= counts.max() < 580
+
+
+def test_alternate_flips_show_each_image_both_ways_in_two_epochs():
+    flip = TRANSFORMS["RandFlipImage"](alternate=True)
+    first, second, third = (flip(PIXELS, Draws.of(7, it, np.arange(40))) for it in range(3))
+    np.testing.assert_array_equal(second, first[:, :, ::-1])
+    np.testing.assert_array_equal(third, first)
+    assert 10 < (first == PIXELS).all(axis=(1, 2, 3)).sum() < 30
+
+
+def test_early_epochs_are_shrunk_in_proportion():
+    ops = [{"ShrinkEarly": {"sizes": [4, 6], "until": [1, 3]}}]
+    batches = batches_of(np.zeros((4, 8, 16, 3), np.uint8), 4, ops=ops)
+    sizes = [joined(batches.epoch(epoch)).shape[2:] for epoch in range(4)]
+    assert sizes == [(4, 8), (6, 12), (6, 12), (8, 16)]
+    with pytest.raises(ValueError, match="an epoch for each"):
+        TRANSFORMS["ShrinkEarly"](sizes=[4, 6], until=[3, 1])
 
 
 def test_normalising_and_padding_equal_plain_numpy():

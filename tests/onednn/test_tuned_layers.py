@@ -222,6 +222,19 @@ def test_foreign_layers(name):
     assert not any("forward" in vars(layer) for layer in model.sublayers(include_self=True))
 
 
+@pytest.mark.parametrize("name", ["como3", "grouped como", "como without norm"])
+def test_a_hook_gets_the_splits_responses_from_the_tuned_kernels(name, monkeypatch):
+    layer, x, seen = build(PARTS[name]), paddle.to_tensor(images()), []
+    layer.eval()
+    expected = paddle.stack(layer.responses(x)).numpy()
+    layer.register_forward_post_hook(lambda it, inputs, _: seen.extend(it.responses(*inputs)))
+    monkeypatch.setattr(nn.Conv2D, "forward", lambda *_: pytest.fail("a stock convolution ran"))
+    with paddle.no_grad():
+        onednn.TunedNetwork(layer)(x)
+    np.testing.assert_allclose(paddle.stack(seen).numpy(), expected, atol=1e-4)
+    assert "all_splits" not in vars(layer)
+
+
 def test_units_inside_a_custom_layer_are_tuned(monkeypatch):
     monkeypatch.setattr(nn.Conv2D, "forward", lambda *_: pytest.fail("a stock convolution ran"))
     assert onednn.TunedNetwork(Custom())(images()).shape == [3, 4]

@@ -187,6 +187,7 @@ def test_a_blueprints_cost_is_that_of_the_running_network(name, size, options):
     model = build_model(name, class_num=100, image_size=size, width=6, **options)
     measured, cost = measure(model, size)[""], counted(name, size, width=6, **options)
     assert (cost.parameters, cost.flops) == (measured.parameters, measured.flops)
+    assert cost.layers == measured.layers
 
 
 @pytest.mark.parametrize("size", [8, 74])

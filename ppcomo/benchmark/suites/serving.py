@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ppcomo.benchmark import serving_peers as peers
 from ppcomo.benchmark.timing import Request, interleave, rate
 from ppcomo.config import Config
 from ppcomo.config.layers import apply_overrides
-from ppcomo.deploy import peers
 from ppcomo.deploy.folder import Export
 from ppcomo.deploy.libraries import require_extra
 from ppcomo.deploy.manifest import Manifest

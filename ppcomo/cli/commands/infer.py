@@ -1,7 +1,5 @@
 """Classify images with trained weights or an export, printing a JSON line for each."""
 
-import os
-import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -20,16 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(args: Namespace) -> int:
+def run(args: Namespace) -> None:
     from ppcomo.deploy.inference import infer, infer_settings
 
-    try:
-        if args.export:
-            infer(args.export, infer_settings(args.overrides), args.images)
-        else:
-            config = config_from(args)
-            infer(config, config.Infer, args.images)
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    return 0
+    if args.export:
+        infer(args.export, infer_settings(args.overrides), args.images)
+    else:
+        config = config_from(args)
+        infer(config, config.Infer, args.images)

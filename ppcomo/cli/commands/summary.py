@@ -7,7 +7,7 @@ from ppcomo.cli.arguments import add_overrides
 from ppcomo.tables import markdown_table
 
 if TYPE_CHECKING:
-    from ppcomo.arch.complexity import Cost
+    from ppcomo.blueprints.cost import Cost
 
 COLUMNS = ["layers", "parameters", "GFLOPs"]
 
@@ -21,36 +21,31 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ppcomo.config.layers import parse_override
-    from ppcomo.frameworks import require
-    from ppcomo.models import MODELS, build_model, list_models
+    from ppcomo.cost import network_cost
+    from ppcomo.models import build_model, list_models
 
     names = [name for pattern in args.models or ["*"] for name in list_models(pattern) or [pattern]]
-    for name in names:
-        MODELS[name]
     options = {"class_num": args.class_num, "image_size": args.image_size}
     options |= {k.removeprefix("Arch."): v for k, v in map(parse_override, args.overrides)}
-    require("paddle")
-    from ppcomo.arch.complexity import measure
-
-    rows = []
-    for name in names:
-        model = build_model(name, **options)
-        costs = measure(model, options["image_size"])
-        rows.append([name, *_cells(costs[""])])
+    size = options["image_size"]
+    rows = [[name, *_cells(network_cost(name, (size, size), options))] for name in names]
     if len(names) == 1:
-        print(_blocks(model, costs), end="\n\n")
+        print(_blocks(build_model(names[0], **options), size), end="\n\n")
     print(markdown_table(["model", *COLUMNS], rows))
     print("\n{image_size} x {image_size} pixels, {class_num} classes".format(**options))
 
 
-def _cells(cost: "Cost") -> list[object]:
+def _cells(cost: "Cost | None") -> list[object]:
+    if cost is None:
+        return ["-"] * len(COLUMNS)
     return [cost.layers, f"{cost.parameters:,}", f"{cost.flops / 1e9:.3f}"]
 
 
-def _blocks(model: Any, costs: dict[str, "Cost"]) -> str:
+def _blocks(model: Any, image_size: int) -> str:
     from ppcomo.arch import como_layers
+    from ppcomo.arch.complexity import measure
 
-    rows, como = [], como_layers(model)
+    rows, como, costs = [], como_layers(model), measure(model, image_size)
     for name, layer in model.named_sublayers():
         if name in costs and (name.count(".") == 1 or name in como):
             kind = f"COMO x {como[name][0]}" if name in como else type(layer).__name__
