@@ -65,8 +65,8 @@ class TunedNetwork:
         try:
             for layer, its_stretches in zip(layers, stretches, strict=True):
                 vars(layer)["forward"] = partial(self._forward, its_stretches)
-                if layer.__class__ is COMO:
-                    vars(layer)["all_splits"] = partial(self._all_splits, layer)
+                if type(layer) is COMO:
+                    layer.__dict__["all_splits"] = partial(self._all_splits, layer)
             yield
         finally:
             for layer in layers:
