@@ -3,5 +3,6 @@
 finish: {title: "Full-size results on CIFAR-100"}
 runs:
   - models: [ResNet34_COMO, ResNet34, ResNet18_COMO, ResNet18]
+  - configs: [recipes/fast, recipes/best]
   - experiment: controls
   - experiment: table3

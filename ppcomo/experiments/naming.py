@@ -42,13 +42,18 @@ def architecture(config: Config) -> str:
 
 
 def mixing(config: Config) -> list[str]:
-    """Such as `mixup`, or `mixup alpha=0.2`."""
-    words = []
-    for operator in config.split("Train").dataset.batch_transform_ops:
-        settings = operator.model_dump(mode="json", exclude_defaults=True)
-        name = operator.name.removesuffix("Operator").lower()
-        words.append(" ".join([name, *(f"{key}={value}" for key, value in settings.items())]))
-    return words
+    """Such as `mixup`, `mixup alpha=0.2`, or `mixup prob=0.3 or cutmix prob=0.5`."""
+
+    def in_words(name: str, settings: dict[str, Any]) -> str:
+        if name == "OpSampler" and settings:
+            return " or ".join(map(in_words, settings, settings.values()))
+        name = name.removesuffix("Operator").lower()
+        return " ".join([name, *(f"{key}={value}" for key, value in settings.items())])
+
+    return [
+        in_words(operator.name, operator.model_dump(mode="json", exclude_defaults=True))
+        for operator in config.split("Train").dataset.batch_transform_ops
+    ]
 
 
 def variant(config: Config) -> str:

@@ -114,7 +114,10 @@ def run_end_to_end(cli, name, data, rows, *arguments):
     table = list(csv.DictReader(Path(f"output/{name}/results.csv").read_text().splitlines()))
     assert len(table) == rows
     assert all(row["comparable"] == "False" for row in table)
-    assert all(row["gain"] for row in table if row["model"].endswith("_COMO"))
+    unpaired = [row for row in table if row["model"].endswith("_COMO") and not row["gain"]]
+    recipes = ["COMO, cutmix alpha=1.0 prob=0.5"]
+    recipes += ["COMO, mixup alpha=0.8 prob=0.3 or cutmix alpha=1.0 prob=0.5"]
+    assert [row["variant"] for row in unpaired] == (recipes if rows > 4 and name == "gpu" else [])
 
 
 # Each with its number of runs in all, and of one network.
@@ -127,7 +130,7 @@ EXPERIMENTS = {
     "fig8a": (12, 3),
     "fig8b": (20, 4),
     "controls": (11, 4),
-    "gpu": (35, 4),
+    "gpu": (37, 4),
 }
 
 
