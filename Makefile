@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 OLD_PADDLE := .venv/paddle-2.6
 CORE := $(foreach name,como backends weights runs stored_formats,tests/core/test_$(name).py)
 
-.PHONY: install demo lint test test-all test-gpu
+.PHONY: install demo lint test test-all test-gpu test-release
 
 install: .venv/installed
 
@@ -30,11 +30,14 @@ test: lint $(OLD_PADDLE)
 	$(PYTEST) $(SELECT)
 	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(PYTEST) $(CORE) tests/onednn/test_tuned_layers.py
 
-test-all: SELECT := -m ""
+test-all: SELECT := -m "not release"
 test-all: test
 
 test-gpu: .venv/installed-for-tests
 	$(BIN)/pytest tests/core/test_gpu.py
+
+test-release: .venv/installed-for-tests
+	$(BIN)/pytest -m release tests/core/test_release.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

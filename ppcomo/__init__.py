@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ppcomo.models import build_model, list_models, register_model
     from ppcomo.weights import load_weights, save_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "COMO",
     "Predictor",
