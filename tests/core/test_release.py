@@ -29,7 +29,8 @@ def sources(tmp_path_factory):
     output_of("git", "clone", ROOT, folder / "clone")
     output_of(sys.executable, "-m", "build", "--outdir", folder, folder / "clone")
     [wheel], [sdist] = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    repository = f"git+file://localhost{ROOT}"  # Older pips refuse an address without a host.
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": repository}
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
