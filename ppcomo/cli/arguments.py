@@ -21,7 +21,10 @@ def add_overrides(parser: ArgumentParser, example: str = "Global.epochs=10") -> 
 
 def add_config(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "-c", "--config", required=True, help="a YAML file, or the name of a shipped config"
+        "-c",
+        "--config",
+        required=True,
+        help="a YAML file, a shipped config's name, or a run's folder",
     )
     add_overrides(parser)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ppcomo.config.layers import apply_overrides, find_config, read_layers
 from ppcomo.config.schema import Config
+from ppcomo.errors import UserError
 from ppcomo.settings import validate
 
 __all__ = ["Config", "load_config"]
@@ -16,6 +17,8 @@ def load_config(
     """The config in a file, or shipped under `name`, after `Key.path=value` overrides."""
     path = find_config(str(name), Path())
     tree = read_layers(path)
+    if "runs" in tree:
+        raise UserError(f"{name} is an experiment, not a config. Run `ppcomo reproduce {name}`.")
     if path.name == "config.yaml" and path.with_name("train.log").exists():
         # A run folder that was moved or copied must not write to where it came from.
         overrides = [f"Global.output_dir={path.parent}", *overrides]

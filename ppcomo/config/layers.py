@@ -22,7 +22,7 @@ def shipped_folder() -> Path:
 
 
 def find_config(name: str, folder: Path) -> Path:
-    """The file `name` in `folder`, else the shipped config of that name."""
+    """The file `name` in `folder`, else the shipped config of that name, else that run's."""
     if (path := folder / Path(name).expanduser()).exists() and not path.is_dir():
         return path
     root = shipped_folder()
@@ -32,6 +32,8 @@ def find_config(name: str, folder: Path) -> Path:
     wanted = Path(name).as_posix().removeprefix("configs/").removesuffix(".yaml")
     if found := by_path.get(wanted) or shipped.get(wanted):
         return found
+    if (path / "config.yaml").is_file():
+        return path / "config.yaml"
     hint = suggest(wanted, shipped)
     hint = f" {hint}" if hint.endswith("?") else ""
     raise UserError(f"{path} is not a config file, nor the name of a shipped config.{hint}")

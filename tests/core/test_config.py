@@ -194,3 +194,9 @@ def test_any_override_is_valid_or_refused(key, text):
     with suppress(UserError):
         config = load_config("digits", [f"{key}={text}"])
         assert validate(Config, config.to_tree()).to_tree() == config.to_tree()
+
+
+def test_a_newcomers_first_tries(cli, tiny_run):
+    cli().refused("export_model", "Train a network")
+    cli("train", "-c", "table3").refused("ppcomo reproduce table3")
+    assert load_config(tiny_run) == load_config(tiny_run / "config.yaml")
