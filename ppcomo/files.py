@@ -18,6 +18,13 @@ def read_text(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that isn't blank, stripped, with its number from 1."""
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line := line.strip():
+            yield number, line
+
+
 @contextmanager
 def write_whole(path: Path) -> Iterator[IO[bytes]]:
     """A file that replaces `path` once all of it is on the disk, and vanishes on an error."""

@@ -14,7 +14,7 @@ from ppcomo.data.archives import staging_folder, unpack
 from ppcomo.data.download import Download
 from ppcomo.data.source import Dataset, Request, Source
 from ppcomo.errors import UserError
-from ppcomo.files import read_text, write_whole
+from ppcomo.files import numbered_lines, write_whole
 from ppcomo.settings import Location
 
 log = logging.getLogger(__name__)
@@ -107,6 +107,5 @@ def class_of(file: str) -> str:
 
 def listed_lines(path: Path) -> Iterator[tuple[str, str]]:
     """Each line that isn't blank, with its place for an error message."""
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if line := line.strip():
-            yield f"{path}, line {number}", line.replace("\\", "/")
+    for number, line in numbered_lines(path):
+        yield f"{path}, line {number}", line.replace("\\", "/")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ppcomo.errors import UserError
-from ppcomo.files import read_text
+from ppcomo.files import numbered_lines
 
 log = logging.getLogger(__name__)
 _LINE = re.compile(r"([0-9]{1,9})\s+(.+)")
@@ -16,9 +16,7 @@ def class_names(path: Path | None, recorded: list[str] | None, class_num: int) -
     if path is None:
         return recorded
     names: dict[int, str] = {}
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not (line := line.strip()):
-            continue
+    for number, line in numbered_lines(path):
         where = f"{path}, line {number}"
         if not (found := _LINE.fullmatch(line)):
             raise UserError(f"{where}: expected a class number and a name, not {line[:200]!r}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from ppcomo.config import Config, load_config
 from ppcomo.errors import UserError
-from ppcomo.files import read_text
+from ppcomo.files import numbered_lines
 from ppcomo.weights.formats import read_pickle
 
 _FIGURES = {"epoch", "train_loss", "train_top1", "eval_loss", "eval_top1", "images_per_second"}
@@ -76,15 +76,14 @@ def find_runs(folder: Path) -> Iterator[Path]:
 
 def _read_metrics(folder: Path) -> list[dict[str, Any]]:
     path, lines = folder / "metrics.jsonl", []
-    for number, text in enumerate(read_text(path).split("\n") if path.exists() else [], start=1):
-        if text.strip():
-            try:
-                line = json.loads(text)
-            except ValueError:
-                line = None
-            if not _is_epoch(line):
-                raise UserError(f"{path}, line {number}: not an epoch's figures")
-            lines.append(line)
+    for number, text in numbered_lines(path) if path.exists() else ():
+        try:
+            line = json.loads(text)
+        except ValueError:
+            line = None
+        if not _is_epoch(line):
+            raise UserError(f"{path}, line {number}: not an epoch's figures")
+        lines.append(line)
     return lines
 
 

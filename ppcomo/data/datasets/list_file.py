@@ -9,7 +9,7 @@ import numpy as np
 
 from ppcomo.data.source import SOURCES, Dataset, Request, Source
 from ppcomo.errors import UserError
-from ppcomo.files import read_text
+from ppcomo.files import numbered_lines
 from ppcomo.settings import Location
 
 _LABEL = re.compile(r"(-?[0-9]{1,9})(?:\.0*)?")
@@ -30,8 +30,8 @@ class ImageNetDataset(Source):
             raise UserError(f"image_root {root} is not a folder")
         paths: list[str] = []
         labels, line_numbers = array("q"), array("q")
-        for number, line in enumerate(read_text(self.cls_label_path).split("\n"), start=1):
-            if line := line.strip().strip(self.delimiter):
+        for number, line in numbered_lines(self.cls_label_path):
+            if line := line.strip(self.delimiter):
                 path, label = self._parse(line, number)
                 paths.append(os.path.join(root, path))  # noqa: PTH118 (ten times faster)
                 labels.append(label)

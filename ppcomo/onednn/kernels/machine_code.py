@@ -21,6 +21,8 @@ from ppcomo.onednn.library import Isa, has, openmp
 THREAD_NUMBER, THREAD_COUNT = "omp_get_thread_num", "omp_get_num_threads"
 KEPT_BYTES = "256M"
 _serial = itertools.count()
+# Read now, with the import: the files may be upgraded while this process runs their old code.
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
 
 
 def generate(trace: Callable[[], ir.Module]) -> bytes:
@@ -74,8 +76,7 @@ def _trim() -> None:
 @cache
 def _origin() -> str:
     """All that shapes the code, apart from a kernel's own arguments."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    facts = llvmlite.__version__, _processor(), [has(isa) for isa in Isa], sources
+    facts = llvmlite.__version__, _processor(), [has(isa) for isa in Isa], _SOURCES
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
