@@ -241,8 +241,10 @@ def test_retouching_needs_bytes(name):
 )
 def test_schedules(name, settings, extra):
     epochs, steps = 100, 7
+    # Under by_epoch, its Linear alone takes the warm-up's steps for epochs (docs/paddleclas.md).
+    told = 1 if name == "Linear" and "by_epoch" in extra else steps
     theirs = from_checkout("optimizer").build_lr_scheduler(
-        {"name": name, **settings, **extra}, epochs, steps
+        {"name": name, **settings, **extra}, epochs, told
     )
     expected = []
     for step in range(1, epochs * steps + 1):
