@@ -60,13 +60,15 @@ def finish(*arguments, **options):
     return output
 
 
+@pytest.mark.parametrize("optimizer", ["Momentum", pytest.param("Muon", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("backend", "tuned"), [("paddle", True), ("paddle", False), ("torch", True)]
 )
-def test_two_processes_equal_one_with_the_doubled_batch(folders, backend, tuned):
+def test_two_processes_equal_one_with_the_doubled_batch(folders, backend, tuned, optimizer):
     Path("net.py").write_text(NO_NORM)
     (folders / "train/red/0.png").unlink()  # So that the last step's shares are unequal.
     settings = {"Global.backend": backend, "Global.tuned_kernels": tuned, "Arch.name": "NoNorm"}
+    settings["Optimizer.name"] = optimizer
     size = "DataLoader.Train.sampler.batch_size"
     output = finish("train", settings | {size: 5, "Global.update_freq": 2}, "--import=net.py")
     assert "total batch size 20 over 2 processes" in output

@@ -132,7 +132,7 @@ def _variants(section: Section, colours: dict[str, str]) -> Figure | None:
             gain.plot(interval, [height, height], color=colour, lw=1)
     accuracy.set_yticks(heights, [f"{row.network}: {row.variant}" for _, row in placed])
     accuracy.set(xlabel="top-1 (%)", ylim=(heights[-1] + 0.7, -0.7))
-    gain.set_xlabel(f"gain on {section.baseline} (points), {CONFIDENCE:.0%} interval")
+    gain.set_xlabel(f"gain on {section.baseline}\npoints, with the {CONFIDENCE:.0%} interval")
     gain.axvline(0, color="black", lw=0.8)
     return figure
 
