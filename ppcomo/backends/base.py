@@ -1,13 +1,17 @@
 """What the loop asks of a framework, and the logic that doesn't depend on which."""
 
 import copy
+import logging
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from ppcomo.backends.mirror_head import MirrorHead, own_half, targets_by_half
 from ppcomo.backends.muon import FilterMuon, Filters
 from ppcomo.config import Config
 from ppcomo.engine.optimizers import Muon
@@ -16,7 +20,9 @@ from ppcomo.frameworks import framework
 from ppcomo.team import ALONE, Team
 from ppcomo.weights.layout import Arrays
 
+log = logging.getLogger(__name__)
 _UNAVERAGED = "unaveraged/"
+_AVERAGED_STEPS = "averaged_steps"
 _MUON = "muon/"
 
 
@@ -25,12 +31,16 @@ class Backend(ABC):
 
     model: Any
     library: ModuleType
+    batch_norms: tuple[type, ...]
+    momentum_name: str
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.on_gpu = self._uses_gpu(config.Global.device)
         self._framework = framework(config.Global.backend)
         self._average: Any = None
+        self._averaged_steps = 0
+        self.mirror_head: MirrorHead | None = None
         if not self.on_gpu and config.AMP.precision(training=True) == "float16":
             raise UserError("AMP.dtype float16 needs a GPU; on a CPU use bfloat16")
 
@@ -51,12 +61,14 @@ class Backend(ABC):
     def start_training(self, team: Team = ALONE) -> None:
         """Call once the starting weights are in the model."""
         self._team = team
-        layers = self._layers()
+        layers = self._layers(self.model)
         for name in self.config.Global.freeze:
             if name not in layers:
                 parts = [part for part in layers if part.count(".") <= name.count(".")]
                 raise UserError(f"Global.freeze: there is no layer {name}. {suggest(name, parts)}")
         self._frozen = [layers[name] for name in self.config.Global.freeze]
+        if self.config.Global.mirror_head:
+            self._add_mirror_head()
         if self.config.EMA:
             self._average = copy.deepcopy(self.model)
         parameters = self._freeze()
@@ -67,6 +79,33 @@ class Backend(ABC):
         taken = self._muon.velocities if self._muon else ()
         self._prepare_training({name: it for name, it in parameters.items() if name not in taken})
         self.model.eval()
+
+    def _trainable_layers(self, model: Any, kinds: Any) -> dict[str, Any]:
+        frozen = tuple(f"{name}." for name in self.config.Global.freeze)
+        return {
+            name: layer
+            for name, layer in self._layers(model).items()
+            if isinstance(layer, kinds) and not f"{name}.".startswith(frozen)
+        }
+
+    def _add_mirror_head(self) -> None:
+        """Double the linear layer that gives the logits. It is told by what that does to them."""
+        probe = np.random.default_rng(0).random((2, *self.config.Global.image_shape), np.float32)
+        wanted = np.tile(self.predict(probe), 2)
+        for name, layer in [*self._trainable_layers(self.model, self.library.nn.Linear).items()][
+            -1:
+        ]:
+            own = {key: it for key in ("weight", "bias") if (it := getattr(layer, key)) is not None}
+            self.mirror_head = MirrorHead([f"{name}.{key}" for key in own])
+            for key, parameter in own.items():
+                setattr(layer, key, self._doubled(parameter))
+            with suppress(Exception):  # The user's own forward may fail on it in any way.
+                if np.allclose(self._predict(probe), wanted, atol=0.02 * np.abs(wanted).max()):
+                    return
+            for key, parameter in own.items():
+                setattr(layer, key, parameter)
+        self.mirror_head = None
+        log.info("Images are not mirrored: the network doesn't end in a linear layer that trains")
 
     def _muon_for(self, parameters: dict[str, Any]) -> FilterMuon | None:
         settings = self.config.Optimizer
@@ -82,11 +121,20 @@ class Backend(ABC):
         }
         return FilterMuon(settings, filters, self.library)
 
-    def step(self, images: np.ndarray, targets: np.ndarray, lr: float, seed: int) -> Any:
+    def step(
+        self,
+        images: np.ndarray,
+        targets: np.ndarray,
+        lr: float,
+        seed: int,
+        mirrored: np.ndarray | None = None,
+    ) -> Any:
         """One update that lowers -sum(targets * log_softmax(logits)), in `update_freq` pieces.
 
-        Returns the logits, for `to_numpy` to fetch.
+        `mirrored` marks the images for the mirror head. Returns the logits, for `to_numpy`.
         """
+        if mirrored is not None:
+            targets = targets_by_half(targets, mirrored)
         if not self.model.training:
             self.model.train()
             for layer in self._frozen:
@@ -101,15 +149,35 @@ class Backend(ABC):
         if self._muon:
             self._muon.step(lr)
         self._update(lr)
-        if self.config.EMA:
-            self._blend(self.config.EMA.decay)
-        return logits
+        if ema := self.config.EMA:
+            self._blend(ema.decay_at(self._averaged_steps))
+            self._averaged_steps += 1
+        return logits, mirrored
 
     def predict(self, images: np.ndarray) -> np.ndarray:
         """The scored model's logits."""
         if self.scored_model.training:
             self.scored_model.eval()
-        return self._predict(images)
+        return self._predict(images)[:, : self.config.Arch.class_num]
+
+    def refresh_statistics(self, batches: Iterable[np.ndarray]) -> None:
+        """Precise batch norm: the scored model's statistics become the means over `batches`."""
+        norms = self._trainable_layers(self.scored_model, self.batch_norms).values()
+        if not norms:
+            return
+        self.scored_model.eval()
+        momenta, seen = [getattr(norm, self.momentum_name) for norm in norms], 0
+        try:
+            for images in batches:
+                seen += len(images)
+                for norm in norms:
+                    norm.training = True
+                    setattr(norm, self.momentum_name, self._momentum(len(images) / seen))
+                self._predict(images)
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.training = False
+                setattr(norm, self.momentum_name, momentum)
 
     def adopt_leaders_statistics(self) -> None:
         """Each process has batch norm statistics of its own, and the first one's are saved."""
@@ -118,8 +186,10 @@ class Backend(ABC):
                 if tensor.ndim == 1:
                     self._team.collectives.broadcast(tensor, 0)
 
-    def to_numpy(self, logits: Any) -> np.ndarray:
-        return np.concatenate([self._fetch(piece) for piece in logits])
+    def to_numpy(self, outputs: Any) -> np.ndarray:
+        pieces, mirrored = outputs
+        logits = np.concatenate([self._fetch(piece) for piece in pieces])
+        return logits if mirrored is None else own_half(logits, mirrored)
 
     def snapshot(self) -> tuple[Arrays, Arrays]:
         """Copies of the scored weights, and of all else that training needs to carry on."""
@@ -129,9 +199,18 @@ class Backend(ABC):
         if self._average is not None:
             weights = self._framework.get_weights(self.model)
             state |= {_UNAVERAGED + key: array for key, array in weights.items()}
-        return self._framework.get_weights(self.scored_model), state
+            state[_AVERAGED_STEPS] = np.array(self._averaged_steps)
+        weights = self._framework.get_weights(self.scored_model)
+        if self.mirror_head:
+            weights, second_half = self.mirror_head.split(weights)
+            state |= second_half
+        return weights, state
 
     def restore(self, weights: Arrays, state: Arrays) -> None:
+        state = dict(state)
+        self._averaged_steps = int(state.pop(_AVERAGED_STEPS, 0))
+        if self.mirror_head:
+            weights = self.mirror_head.join(weights, state)
         self._framework.set_weights(self.scored_model, weights)
         if self._average is not None:
             self._framework.set_weights(self.model, {k: state[_UNAVERAGED + k] for k in weights})
@@ -143,7 +222,8 @@ class Backend(ABC):
         self._set_optimizer_state({k: v for k, v in state.items() if not k.startswith(ours)})
 
     def _check_logits(self, shape: Any, images: int) -> None:
-        if list(shape) != (wanted := [images, self.config.Arch.class_num]):
+        outputs = (self.config.Arch.class_num or 0) * (2 if self.mirror_head else 1)
+        if list(shape) != (wanted := [images, outputs]):
             name = self.config.Arch.name
             raise UserError(f"{name} should return logits of shape {wanted}, not {list(shape)}")
 
@@ -161,7 +241,15 @@ class Backend(ABC):
     def has_gpu() -> bool: ...
 
     @abstractmethod
-    def _layers(self) -> dict[str, Any]: ...
+    def _layers(self, model: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _doubled(self, parameter: Any) -> Any:
+        """A linear layer's weight or bias, with each of its outputs twice."""
+
+    @abstractmethod
+    def _momentum(self, share: float) -> float:
+        """The momentum at which a batch has this share of batch norm's statistics."""
 
     @abstractmethod
     def _freeze(self) -> dict[str, Any]:

@@ -23,6 +23,8 @@ from ppcomo.weights.layout import Arrays
 
 class PaddleBackend(Backend):
     library = paddle
+    batch_norms = nn.layer.norm._BatchNormBase, nn.BatchNorm
+    momentum_name = "_momentum"
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -69,8 +71,16 @@ class PaddleBackend(Backend):
     def has_gpu() -> bool:
         return paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
-    def _layers(self) -> dict[str, Any]:
-        return dict(self.model.named_sublayers())
+    def _layers(self, model: nn.Layer) -> dict[str, Any]:
+        return dict(model.named_sublayers())
+
+    def _doubled(self, parameter: Tensor) -> Tensor:
+        twice = np.tile(parameter.numpy(), 2)
+        start = nn.initializer.Assign(twice)
+        return paddle.create_parameter(twice.shape, "float32", default_initializer=start)
+
+    def _momentum(self, share: float) -> float:
+        return 1 - share
 
     def _freeze(self) -> dict[str, Tensor]:
         for layer in self._frozen:
@@ -109,6 +119,7 @@ class PaddleBackend(Backend):
         settings, amp = self.config.Optimizer, self.config.AMP
         assert settings is not None
         self._trained = self.model
+        self._tuned.clear()
         if self._team.size > 1 and self._why_stock:
             self._trained = paddle.DataParallel(self.model)
         self._scaler = paddle.amp.GradScaler(
@@ -126,7 +137,7 @@ class PaddleBackend(Backend):
         wrapped = self._trained is not self.model
         with self._trained.no_sync() if wrapped and not last else nullcontext():
             logits = self._forward(self._trained, images, training=True)
-            loss = -(self._upload(targets) * F.log_softmax(logits)).sum()
+            loss = -(self._upload(targets) * F.log_softmax(logits.reshape(targets.shape))).sum()
             self._scaler.scale(loss).backward()
         if last and self._team.size > 1 and not wrapped:
             # DataParallel can't see into a PyLayer, and its documentation prescribes this instead.

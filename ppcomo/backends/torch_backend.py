@@ -26,6 +26,8 @@ class TorchBackend(Backend):
     """On a GPU a step never waits for the device: uploads overlap it, and logits stay there."""
 
     library = torch
+    batch_norms = (torch.nn.modules.batchnorm._BatchNorm,)
+    momentum_name = "momentum"
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -61,8 +63,14 @@ class TorchBackend(Backend):
     def has_gpu() -> bool:
         return torch.cuda.is_available()
 
-    def _layers(self) -> dict[str, Any]:
-        return {name: layer for name, layer in self.model.named_modules() if name}
+    def _layers(self, model: torch.nn.Module) -> dict[str, Any]:
+        return {name: layer for name, layer in model.named_modules() if name}
+
+    def _doubled(self, parameter: Tensor) -> Tensor:
+        return torch.nn.Parameter(torch.cat([parameter.detach()] * 2))
+
+    def _momentum(self, share: float) -> float:
+        return share
 
     def _freeze(self) -> dict[str, Tensor]:
         for layer in self._frozen:
@@ -127,7 +135,7 @@ class TorchBackend(Backend):
     def _forward(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._trained(images).float()
         self._check_logits(logits.shape, len(images))
-        return -(targets * logits.log_softmax(dim=1)).sum(), logits.detach()
+        return -(targets * logits.reshape(targets.shape).log_softmax(dim=-1)).sum(), logits.detach()
 
     def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Tensor:
         if self._graphed:

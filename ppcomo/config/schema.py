@@ -57,6 +57,8 @@ class Global(Settings):
     update_freq: Count = 1
     freeze: list[str] = Field(default_factory=list)
     early_stop_patience: Count | None = None
+    precise_bn: bool | None = None
+    mirror_head: bool | None = None
     to_static: bool | None = None
     tuned_kernels: bool = True
     use_dali: Literal[False] = False
@@ -115,6 +117,11 @@ class Amp(Settings):
 
 class Ema(Settings):
     decay: Fraction = 0.9999
+    warmup: bool | None = None
+
+    def decay_at(self, step: int) -> float:
+        """The warm-up averages about the last tenth of the steps, so the start is forgotten."""
+        return self.decay if self.warmup is False else min(self.decay, step / (step + 9))
 
 
 OneLoss = Annotated[list[Annotated[CELoss, Listed(LOSSES)]], Field(min_length=1, max_length=1)]

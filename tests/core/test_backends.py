@@ -72,7 +72,7 @@ def test_muon_takes_each_split_of_a_grouped_layer_alone():
 @pytest.mark.parametrize("optimizer", [OPTIMIZERS[0], *OPTIMIZERS[3::2]], ids=" ".join)
 @pytest.mark.parametrize("engine", ENGINES.values())
 def test_a_snapshot_carries_on_exactly(engine, optimizer):
-    first, second = (start(engine, *optimizer, "EMA.decay=0.5") for _ in range(2))
+    first, second = (start(engine, *optimizer, "EMA.decay=0.5", "EMA.warmup=false") for _ in range(2))
     weights_after(first, range(2))
     second.restore(*first.snapshot())
     assert_same_arrays(weights_after(second, range(2, 5)), weights_after(first, range(2, 5)))
@@ -85,7 +85,7 @@ def test_ema_averages_the_weights_of_each_step(engine):
     for step in range(5):
         now = weights_after(plain, [step])
         expected = {key: 0.75 * array + 0.25 * now[key] for key, array in expected.items()}
-    for key, array in weights_after(start(engine, "EMA.decay=0.75")).items():
+    for key, array in weights_after(start(engine, "EMA.decay=0.75", "EMA.warmup=false")).items():
         np.testing.assert_allclose(array, expected[key], atol=1e-6, err_msg=key)
 
 
