@@ -64,7 +64,7 @@ def register_model(factory: Factory) -> Factory:
     def make(options: Options) -> Any:
         return factory(**{key: value for key, value in options if takes_any or key in named})
 
-    name = factory.__name__
+    name, make.__module__ = factory.__name__, factory.__module__
     list_models()  # Loads ours, so that a name that is taken is refused here and not later.
     MODELS.add(name, Model(create_model(name, __base__=Base, **fields), make))
     return factory

@@ -1,6 +1,9 @@
 """`--import FILE`: the one way in which a user's own code is run."""
 
+import ast
+import hashlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -9,6 +12,8 @@ from ppcomo.process import thread_count
 
 imported: list[Path] = []
 """For a child process to import too."""
+sources: dict[Path, dict[str, tuple[str, str]]] = {}
+"""For each of those, its module and the ones beside it that it uses: file name and digest."""
 
 
 def import_file(path: Path) -> None:
@@ -22,3 +27,21 @@ def import_file(path: Path) -> None:
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     imported.append(path)
+    files = {spec.name: path} | _modules_in(path.parent)
+    sources[path] = {name: (file.name, digest(file)) for name, file in files.items()}
+
+
+def _modules_in(folder: Path) -> dict[str, Path]:
+    """The loaded modules that Python found through `folder`, apart from ppcomo's."""
+    files = {}
+    for name, module in list(sys.modules.items()):
+        file, top = getattr(module, "__dict__", {}).get("__file__") or "", name.partition(".")[0]
+        is_there = file.startswith((f"{folder / top}.py", f"{folder / top}{os.sep}"))
+        if is_there and file.endswith(".py") and top != "ppcomo":
+            files[name] = Path(file)
+    return files
+
+
+def digest(file: Path) -> str:
+    """Of a file's code. Comments and layout don't count."""
+    return hashlib.sha256(ast.unparse(ast.parse(file.read_bytes())).encode()).hexdigest()[:16]

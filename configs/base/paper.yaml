@@ -1,6 +1,8 @@
 # The paper's recipe. It states 200 epochs and where the rate drops; the rest is our choice.
 Global:
   epochs: 200
+  transforms: crop_and_flip  # for a data set that lists none: the usual ones for its image size
+  precise_bn: false
 
 Optimizer:
   name: Momentum

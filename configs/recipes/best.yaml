@@ -4,6 +4,7 @@ _base_: ../ResNet34_COMO.yaml
 
 Global:
   epochs: 300
+  precise_bn: null  # the default, which the paper's recipe turns off
   output_dir: output/best
 
 EMA:

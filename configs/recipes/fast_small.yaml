@@ -4,6 +4,7 @@ _base_: ../quick_start/cifar100_small.yaml
 Global:
   epochs: 5
   eval_interval: 5
+  precise_bn: null  # the default, which the paper's recipe turns off
   output_dir: output/fast_small
 
 Optimizer:

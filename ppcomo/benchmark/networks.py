@@ -80,7 +80,8 @@ def ours(case: Case, tick: Tick, *, stock: bool = False) -> None:
     if case.training:
         train(config, after_step=tick)
     else:
-        batches, predict = evaluation_batches(config, None), create_backend(config).predict
+        dataset = config.split("Eval").dataset.load(Path(), train=False)
+        batches, predict = evaluation_batches(config, dataset), create_backend(config).predict
         evaluate(predict, batches, config, lambda batch, _: tick(len(batch)))
 
 

@@ -10,8 +10,9 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from ppcomo.components import Listed, Named
 from ppcomo.config.layers import set_key
 from ppcomo.config.paddleclas import with_our_arch
+from ppcomo.data.levels import Levels
 from ppcomo.data.source import SOURCES, Source
-from ppcomo.data.transform import TRANSFORMS, Transform, default_transforms
+from ppcomo.data.transform import TRANSFORMS, Preset, Transform, default_transforms
 from ppcomo.engine.losses import LOSSES, CELoss
 from ppcomo.engine.metrics import METRICS, TopkAcc
 from ppcomo.engine.optimizers import OPTIMIZERS, Optimizer
@@ -29,6 +30,14 @@ from ppcomo.settings import (
     key_error,
     validate,
 )
+from ppcomo.weights.record import Preprocessing
+
+Shape = tuple[Literal[3], Count, Count]
+SETTLED_AT_THE_START = (
+    *("Global.transforms", "Global.mirror_head", "Global.precise_bn", "Global.pixel_levels"),
+    *("EMA.warmup", "Global.image_column", "Global.label_column"),
+)
+"""Left null, these get a value when a run starts, and keep it whenever the run goes on."""
 
 
 def _default_data_dir() -> Path:
@@ -42,8 +51,14 @@ class Global(Settings):
     device: Literal["auto", "cpu", "gpu"] = "auto"
     seed: Whole = Field(default=0, lt=2**32)
     epochs: Count = 200
-    image_shape: tuple[Literal[3], Count, Count] = (3, 224, 224)
+    image_shape: Shape = (3, 224, 224)
+    eval_shape: Shape | None = None
+    transforms: Preset | None = None
+    mirror_head: bool | None = None
+    pixel_levels: Levels | None = None
     data_dir: Location = Field(default_factory=_default_data_dir, validate_default=True)
+    image_column: str | None = None
+    label_column: str | None = None
     output_dir: Location | None = None
     save_inference_dir: Location = Field(default=Path("inference"), validate_default=True)
     pretrained_model: Location | None = None
@@ -58,7 +73,6 @@ class Global(Settings):
     freeze: list[str] = Field(default_factory=list)
     early_stop_patience: Count | None = None
     precise_bn: bool | None = None
-    mirror_head: bool | None = None
     to_static: bool | None = None
     tuned_kernels: bool = True
     use_dali: Literal[False] = False
@@ -238,13 +252,52 @@ class Config(Settings):
             set_key(tree, key, value)
         return validate(Config, tree)
 
-    def with_default_transforms(self) -> "Config":
-        """A copy in which a data set without `transform_ops` has those that suit the image size."""
-        _, height, width = self.Global.image_shape
-        key = "DataLoader.{}.dataset.transform_ops"
-        missing = {
-            key.format(name): default_transforms(height, width, training=name == "Train")
-            for name, split in self.DataLoader
-            if split and split.dataset.transform_ops is None
+    def default_transforms(self, name: str) -> list[Transform]:
+        """Those of the section `name` if it lists none."""
+        settings, training = self.Global, name == "Train"
+        _, height, width = (not training and settings.eval_shape) or settings.image_shape
+        preset = settings.transforms or "whole_image"
+        ops = default_transforms(height, width, training=training, preset=preset)
+        return validate(Infer, {"transforms": ops}).transforms or []
+
+    def has_default_transforms(self, name: str) -> bool:
+        split = getattr(self.DataLoader, name)
+        return not split or split.dataset.transform_ops in (None, self.default_transforms(name))
+
+    def with_default_transforms(self, changes: Mapping[str, Any] = {}) -> "Config":
+        """A copy with `changes`, whose default transforms are written out and follow them."""
+        names = [name for name, it in self.DataLoader if it and self.has_default_transforms(name)]
+        config = self.updated(changes) if changes else self
+        key, write = "DataLoader.{}.dataset.transform_ops", Listed(TRANSFORMS).write
+        ops = {key.format(it): list(map(write, config.default_transforms(it))) for it in names}
+        return config.updated(ops) if ops else config
+
+    def evaluation_transforms(self) -> list[Transform]:
+        if (split := self.DataLoader.Eval) and split.dataset.transform_ops is not None:
+            return split.dataset.transform_ops
+        return self.Infer.transforms or self.default_transforms("Eval")
+
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(
+            image_shape=self.Global.image_shape,
+            preset=self.Global.transforms,
+            transforms=list(map(Listed(TRANSFORMS).write, self.evaluation_transforms())),
+            pixel_levels=self.Global.pixel_levels,
+        )
+
+    def settled(self, run: "Config | None" = None) -> "Config":
+        """With `SETTLED_AT_THE_START` as in the `run` that this continues, or as for a new one."""
+        preset = self.Global.transforms or "whole_image"
+        values: dict[str, Any] = {
+            "Global.transforms": preset,
+            "Global.mirror_head": preset == "whole_image" and self.has_default_transforms("Train"),
+            "Global.precise_bn": True,
+            "EMA.warmup": True,
         }
-        return self.updated(missing) if missing else self
+        changes = {}
+        for key in SETTLED_AT_THE_START:
+            section, name = key.split(".")
+            if (ours := getattr(self, section)) and getattr(ours, name) is None:
+                theirs = run and getattr(run, section)
+                changes[key] = getattr(theirs, name) if theirs else values.get(key)
+        return self.with_default_transforms(changes)

@@ -11,8 +11,11 @@ import numpy as np
 from ppcomo.ahead import map_ahead
 from ppcomo.data.draws import Draws
 from ppcomo.data.images import UnreadableImage
+from ppcomo.data.levels import Levels
 from ppcomo.data.source import Dataset
 from ppcomo.data.transform import apply_transforms
+from ppcomo.data.transforms.geometry import flipped
+from ppcomo.data.transforms.pixels import decoding_for
 from ppcomo.errors import UserError
 from ppcomo.team import ALONE, Team
 
@@ -31,6 +34,8 @@ class Batch:
     """Each image's share of each class: one-hot, unless images were mixed."""
     indices: np.ndarray
     """The images' places in the data set."""
+    mirrored: np.ndarray | None = None
+    """Which images are mirrored, in training with a mirror head."""
 
     @classmethod
     def empty(cls) -> "Batch":
@@ -57,12 +62,14 @@ class Batches:
         seed: int = 0,
         batches_per_step: int = 1,
         team: Team = ALONE,
+        levels: Levels | None = None,
     ) -> None:
         self.dataset = dataset
         self.split = split
         self.class_num = class_num
         self.seed = seed
         self.shuffle = training and split.sampler.shuffle
+        self.decoding = decoding_for(split.dataset.transform_ops or (), levels)
         self.skipped: dict[int, str] = {}
         """Why each unreadable image was left out, under `skip_unreadable`."""
         self._cache: dict[int, np.ndarray] = {}
@@ -85,20 +92,25 @@ class Batches:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def epoch(self, epoch: int = 0, start: int = 0) -> Generator[Batch, None, None]:
-        """This process's share, which may be empty, of each batch from position `start` on."""
+    def epoch(
+        self, epoch: int = 0, start: int = 0, *, mirror: bool = False, sample: int | None = None
+    ) -> Generator[Batch, None, None]:
+        """This process's share, which may be empty, of each batch from position `start` on.
+
+        `mirror` mirrors each image in every second epoch. `sample` gives that many random batches.
+        """
         order = np.arange(len(self.dataset))
-        if self.shuffle:
+        if self.shuffle or sample:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
 
         def make(position: int) -> Batch:
             indices = order[self._bounds[position] : self._bounds[position + 1]]
             share = np.array_split(indices, self.team.size)[self.team.rank]
-            return self._batch(share, epoch, position) if len(share) else Batch.empty()
+            return self._batch(share, epoch, position, mirror) if len(share) else Batch.empty()
 
-        return map_ahead(make, range(start, len(self)), self.split.loader.num_workers)
+        return map_ahead(make, range(start, len(self))[:sample], self.split.loader.num_workers)
 
-    def _batch(self, indices: np.ndarray, epoch: int, position: int) -> Batch:
+    def _batch(self, indices: np.ndarray, epoch: int, position: int, mirror: bool) -> Batch:
         if isinstance(self.dataset.images, np.ndarray):
             images = self._transform(self.dataset.images[indices], indices, epoch)
         else:
@@ -108,7 +120,9 @@ class Batches:
         for number, mix in enumerate(self.split.dataset.batch_transform_ops, start=1):
             random = np.random.default_rng([self.seed, epoch, position, number, self.team.rank])
             images, targets = mix(images, targets, random)
-        return Batch(np.ascontiguousarray(images).transpose(0, 3, 1, 2), targets, indices)
+        mirrored = Draws.of(self.seed, epoch, indices).alternating() if mirror else None
+        images = np.ascontiguousarray(images if mirrored is None else flipped(images, mirrored))
+        return Batch(images.transpose(0, 3, 1, 2), targets, indices, mirrored)
 
     def _transform(self, images: np.ndarray, indices: np.ndarray, epoch: int) -> np.ndarray:
         draws = Draws.of(self.seed, epoch, indices)
@@ -152,7 +166,7 @@ class Batches:
 
     def _read(self, index: int) -> np.ndarray | None:
         try:
-            image = self.dataset.pixels(index)
+            image = self.dataset.pixels(index, self.decoding)
         except UnreadableImage as error:
             if not self.split.loader.skip_unreadable:
                 raise UnreadableImage(

@@ -1,21 +1,32 @@
 """What a data set is. The readers are in `datasets/`."""
 
+import re
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
 from ppcomo.components import Component, Components, Listed
-from ppcomo.data.images import read_image
+from ppcomo.data.images import AS_VIEWED, Decoding, read_image
 from ppcomo.data.transform import BATCH_TRANSFORMS, TRANSFORMS, BatchTransform, Transform
 from ppcomo.errors import UserError
 from ppcomo.settings import Count
 
 SOURCES = Components("data set", "ppcomo.data.datasets")
+_SPLIT_WORDS = {
+    split: re.compile(f"({words})(sets?|data|lists?|labels?|images?|imgs?)?")
+    for split, words in {
+        "train": "train|training|训练",
+        "val": "val|valid|validate|validation|dev|eval|evaluation|验证",
+        "test": "tests?|testing|测试",
+    }.items()
+}
+SPLITS = tuple(_SPLIT_WORDS)
 
 
 @dataclass(frozen=True)
@@ -27,13 +38,15 @@ class Dataset:
     """None where labels are bare numbers."""
     locate: Callable[[int], str] = "image {}".format
     """Where an image's label is written, for error messages."""
+    identities: np.ndarray | None = None
+    """A row of `data.identity` for each image, once the files have been read for it."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def pixels(self, index: int) -> np.ndarray:
+    def pixels(self, index: int, decoding: Decoding = AS_VIEWED) -> np.ndarray:
         image = self.images[index]
-        return read_image(image) if isinstance(image, str) else image
+        return read_image(image, decoding) if isinstance(image, str) else image
 
     def take(self, indices: np.ndarray) -> "Dataset":
         images = self.images
@@ -42,14 +55,21 @@ class Dataset:
             images=[images[i] for i in indices] if isinstance(images, list) else images[indices],
             labels=self.labels[indices],
             locate=lambda index: self.locate(indices[index]),
+            identities=None if self.identities is None else self.identities[indices],
         )
+
+    def without(self, unwanted: np.ndarray) -> "Dataset":
+        return self.take(np.flatnonzero(~unwanted)) if unwanted.any() else self
+
+    def limited(self, limit: int | None) -> "Dataset":
+        return self.sample(slice(limit)) if limit else self
 
     def sample(self, part: slice) -> "Dataset":
         """Part of a fixed shuffle, since files come sorted by class. Images keep their order."""
         return self.take(np.sort(np.random.default_rng(0).permutation(len(self))[part]))
 
     def fingerprint(self) -> int:
-        """Tells data sets apart, and stays the same when one is moved to another folder."""
+        """Of the labels and the files' names, or a sample of the pixels, in their order."""
         content = self.images
         if isinstance(content, list):
             names = "/".join(path.replace("\\", "/").rpartition("/")[2] for path in content)
@@ -74,14 +94,44 @@ class Request:
 
     data_dir: Path
     train: bool
-    class_names: list[str] | None
+    class_names: list[str] | None = None
     """The classes that the network has, where they are known already."""
+    image_column: str | None = None
+    label_column: str | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    """The splits that a source has, by the names in `SPLITS`. Each is read when it is needed."""
+
+    readers: Mapping[str, Callable[[], Dataset]]
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """The folder or file of each, for the log."""
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def of(
+        cls, datasets: Mapping[str, Dataset], origins: Mapping[str, str], notes: Sequence[str] = ()
+    ) -> "Found":
+        return cls({name: partial(datasets.__getitem__, name) for name in datasets}, origins, notes)
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as `Valid`, `seg_test` or `train_list` stands for."""
+    words = re.findall(r"[a-z]+|训练|验证|测试", name.lower())
+    found = {split for split, form in _SPLIT_WORDS.items() if any(map(form.fullmatch, words))}
+    return found.pop() if len(found) == 1 else None
+
+
+def split_of_section(request: Request, place: Path) -> str:
+    """The split of images that a section names outright: its own, unless they are called test."""
+    return "train" if request.train else "test" if split_named(place.stem) == "test" else "val"
 
 
 class Source(Component):
     """A `dataset` section: where images come from, and what is done to them."""
 
-    mode: Literal["train", "test"] | None = None
+    mode: Literal["train", "val", "test"] | None = None
     holdout: Count | None = None
     limit: Count | None = None
     transform_ops: list[Annotated[Transform, Listed(TRANSFORMS)]] | None = None
@@ -89,16 +139,31 @@ class Source(Component):
         default_factory=list
     )
 
+    standard_split: ClassVar[bool] = True
+    """Whether the splits are used as they come, so that scores compare with published ones."""
+
     def read(self, request: Request) -> Dataset:
         raise NotImplementedError
 
-    def load(self, data_dir: Path, *, train: bool, class_names: list[str] | None = None) -> Dataset:
-        """The images for training, or else for evaluation."""
-        mode = self.mode or ("train" if train or self.holdout else "test")
-        dataset = self.read(Request(data_dir, mode == "train", class_names))
-        if len(dataset) <= (self.holdout or 0):
-            amount = f"only {len(dataset)}, too few for `holdout`," if len(dataset) else "no"
-            raise UserError(f"the data set {self.name} has {amount} {mode} images")
-        if self.holdout:
-            dataset = dataset.sample(slice(self.holdout, None) if train else slice(self.holdout))
-        return dataset.sample(slice(self.limit)) if self.limit else dataset
+    def find(self, request: Request) -> Found:
+        """By default there are two splits, which `read` gives."""
+        requests = {name: replace(request, train=name == "train") for name in ("train", "test")}
+        return Found({name: partial(self.read, it) for name, it in requests.items()})
+
+    def place(self, data_dir: Path) -> Path:
+        """Where the files lie. Their names within it stay the same when the data is moved."""
+        return data_dir
+
+    def load(self, data_dir: Path, *, train: bool) -> Dataset:
+        """The training images, or else the others, as they are found."""
+        found = self.find(Request(data_dir, train))
+        return self.read_part(found, "train" if train else self.scored_part(found) or "test")
+
+    def scored_part(self, found: Found) -> str | None:
+        wanted = [self.mode or "val", "val" if self.mode == "test" else "test"]
+        return next((name for name in wanted if name in found.readers), None)
+
+    def read_part(self, found: Found, name: str) -> Dataset:
+        if name not in found.readers or not len(dataset := found.readers[name]()):
+            raise UserError(f"the data set {self.name} has no {name} images")
+        return dataset

@@ -1,7 +1,7 @@
 """What a transform is. The transforms themselves are in `transforms/`."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -83,9 +83,31 @@ def apply_transforms(
     return images.astype(np.float32, copy=False)
 
 
-def default_transforms(height: int, width: int, *, training: bool) -> list[dict[str, Any]]:
+def output_shape(transforms: Iterable[Transform], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Channels, height and width that the transforms make of an image of that shape."""
+    blank, draws = np.zeros((1, *shape[1:], 3), np.uint8), Draws.of(0, 0, np.arange(1))
+    return 3, *apply_transforms(transforms, blank, draws).shape[1:3]
+
+
+Preset = Literal["whole_image", "crop_and_flip"]
+
+
+def default_transforms(
+    height: int, width: int, *, training: bool, preset: Preset = "whole_image"
+) -> list[dict[str, Any]]:
+    ops = {"whole_image": _whole_image, "crop_and_flip": _crop_and_flip}[preset]
+    steps = {**ops(max(height, width), {"size": [width, height]}, training), "NormalizeImage": {}}
+    return [{name: settings} for name, settings in steps.items()]
+
+
+def _whole_image(side: int, size: dict[str, Any], training: bool) -> dict[str, Any]:
+    # Pillow's filter takes in every pixel; OpenCV's skips most of a large photo's.
+    ops = {"DecodeImage": {"draft": 2 * side}, "ResizeImage": {**size, "backend": "pil"}}
+    return ops | {"RandWarp": {}} if training else ops
+
+
+def _crop_and_flip(side: int, size: dict[str, Any], training: bool) -> dict[str, Any]:
     """CIFAR's usual augmentation for small images, and ImageNet's for large ones."""
-    side, size = max(height, width), {"size": [width, height]}
     ops: dict[str, Any]
     if side <= SMALL_IMAGE:
         ops = {"ResizeImage": {"resize_short": side}, "CropImage": size}
@@ -95,7 +117,4 @@ def default_transforms(height: int, width: int, *, training: bool) -> list[dict[
         ops = {"RandCropImage": size}
     else:
         ops = {"ResizeImage": {"resize_short": round(side * 256 / 224)}, "CropImage": size}
-    if training:
-        ops["RandFlipImage"] = {}
-    ops = {"DecodeImage": {}, **ops, "NormalizeImage": {}}
-    return [{name: settings} for name, settings in ops.items()]
+    return {"DecodeImage": {}, **ops, **({"RandFlipImage": {}} if training else {})}

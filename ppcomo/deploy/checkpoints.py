@@ -3,7 +3,7 @@
 import numpy as np
 
 from ppcomo.config import Config
-from ppcomo.data.transform import TRANSFORMS, Transform, default_transforms
+from ppcomo.data.transform import Transform
 from ppcomo.deploy.classifier import Classifier, preprocess
 from ppcomo.deploy.labels import class_names
 from ppcomo.engine.losses import log_softmax
@@ -24,7 +24,7 @@ def classifier_of(trained: Trained) -> Classifier:
     def network(images: np.ndarray) -> np.ndarray:
         return np.exp(log_softmax(trained.backend.predict(images)))
 
-    return Classifier(network, transforms, shape, count, names)
+    return Classifier(network, transforms, shape, count, names, config.Global.pixel_levels)
 
 
 def noise(config: Config, count: int) -> np.ndarray:
@@ -34,10 +34,6 @@ def noise(config: Config, count: int) -> np.ndarray:
 
 
 def prediction_transforms(config: Config) -> list[Transform]:
-    """`Infer.transforms`, else those of evaluation, else the usual ones for the image size."""
-    if config.Infer.transforms is not None:
-        return config.Infer.transforms
-    if (split := config.DataLoader.Eval) and split.dataset.transform_ops is not None:
-        return split.dataset.transform_ops
-    usual = default_transforms(*config.Global.image_shape[1:], training=False)
-    return [TRANSFORMS[name](**given) for op in usual for name, given in op.items()]  # type: ignore
+    """`Infer.transforms`, else those of evaluation."""
+    listed = config.Infer.transforms
+    return config.evaluation_transforms() if listed is None else listed

@@ -7,12 +7,14 @@ from itertools import chain, islice
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ppcomo.ahead import map_ahead
 from ppcomo.data.draws import Draws
-from ppcomo.data.images import UnreadableImage, read_image, to_rgb
+from ppcomo.data.images import Decoding, UnreadableImage, read_image, samples_of, to_rgb
+from ppcomo.data.levels import Levels
 from ppcomo.data.transform import Transform, apply_transforms
+from ppcomo.data.transforms.pixels import decoding_for
 from ppcomo.errors import RunError, UserError
 from ppcomo.process import thread_count
 
@@ -42,9 +44,11 @@ class Classifier:
         image_shape: tuple[int, ...],
         class_num: int,
         class_names: list[str] | None,
+        levels: Levels | None = None,
     ) -> None:
         self._network = network
         self.transforms = transforms
+        self.decoding = decoding_for(transforms, levels)
         self.image_shape = image_shape
         self.class_num = class_num
         self.class_names = class_names
@@ -77,7 +81,8 @@ class Classifier:
         """`predict`, a batch at a time. `on_error` may let it go on past a file that is unfit."""
         if topk < 1 or batch_size < 1:
             raise UserError(f"topk and batch_size should be at least 1, not {topk}, {batch_size}")
-        sources = map(_source, [images] if _is_one_picture(images) else images)  # type: ignore
+        pictures: Any = [images] if _is_one_picture(images) else images
+        sources = (_source(picture, self.decoding) for picture in pictures)
         chunks = iter(lambda: list(islice(sources, batch_size)), [])
         first = list(islice(chunks, 2))
         workers = min(8, thread_count() // 2 or 1) if first[1:] else 0
@@ -103,7 +108,7 @@ class Classifier:
         return names, batch[: len(names)], errors
 
     def _input(self, source: _Source) -> np.ndarray:
-        pixels = read_image(source) if isinstance(source, str) else source
+        pixels = read_image(source, self.decoding) if isinstance(source, str) else source
         [image] = preprocess(self.transforms, pixels[None])
         if image.shape != self.image_shape:
             found, wanted = (f"{w} x {h}" for _, h, w in (image.shape, self.image_shape))
@@ -129,12 +134,15 @@ def _is_one_picture(images: object) -> bool:
     return isinstance(images, str | bytes) or not isinstance(images, Iterable)
 
 
-def _source(picture: object) -> _Source:
+def _source(picture: object, decoding: Decoding) -> _Source:
     """A path to be decoded later, or RGB pixels."""
     if isinstance(picture, str | os.PathLike):
         return os.fspath(picture)
     if isinstance(picture, np.ndarray):
         channels_fit = picture.ndim == 2 or picture.shape[2:] in [(1,), (3,), (4,)]
+        is_deep = picture.dtype.kind in "uif" and picture.dtype != np.uint8
+        if decoding.levels and picture.size and picture.shape[2:] in [(), (3,)] and is_deep:
+            return to_rgb(picture, decoding.levels)
         if picture.dtype != np.uint8 or not channels_fit or not picture.size:
             raise UserError(
                 "an image array should be uint8, height x width x 3 (RGB), not "
@@ -147,8 +155,4 @@ def _source(picture: object) -> _Source:
         )
     if 0 in picture.size:
         raise UnreadableImage("cannot read an image that has no pixels")
-    try:
-        return to_rgb(ImageOps.exif_transpose(picture))
-    except Exception as error:  # Pillow decodes only now, and a damaged file can raise anything.
-        name = getattr(picture, "filename", "") or "an image"
-        raise UnreadableImage(f"cannot read {name}: {error}") from None
+    return to_rgb(samples_of(picture, decoding), decoding.levels)

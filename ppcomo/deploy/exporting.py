@@ -9,6 +9,7 @@ import numpy as np
 
 from ppcomo.config import Config
 from ppcomo.data.batches import Batches
+from ppcomo.data.classes import class_count
 from ppcomo.deploy.checkpoints import classifier_of, noise
 from ppcomo.deploy.checks import check_accuracy, check_answers
 from ppcomo.deploy.classifier import preprocess
@@ -16,7 +17,7 @@ from ppcomo.deploy.folder import Export, publishing
 from ppcomo.deploy.libraries import require_extra
 from ppcomo.deploy.manifest import Format, Manifest, Precision
 from ppcomo.deploy.predictor import Predictor
-from ppcomo.engine.inputs import class_count, evaluation_batches, report_skipped
+from ppcomo.engine.inputs import evaluation_batches, report_skipped
 from ppcomo.engine.trained import Trained
 from ppcomo.errors import UserError
 from ppcomo.models import WrongBackend
@@ -46,7 +47,7 @@ def export(
     manifest, reference = _manifest(trained, model_format, precision), trained.backend.predict
     if precision != "fp32":
         config = _preprocessing_as(manifest, config)
-        evaluation = evaluation_batches(config, trained.class_names)
+        evaluation = evaluation_batches(config, trained.scored_images())
 
     from ppcomo.deploy.writing import reduce_precision, write_model
 
@@ -56,7 +57,7 @@ def export(
         images = preprocess(manifest.transforms, noise(config, 5))
         found = {"difference": check_answers(Export.open(draft), reference, images)}
         if precision != "fp32":
-            reduce_precision(manifest, draft, _calibration(config, trained.class_names))
+            reduce_precision(manifest, draft, _calibration(config, trained))
             served = Predictor(draft)
             if served.precision != precision:
                 raise UserError("a bf16 export can only be checked on a processor with bfloat16")
@@ -86,6 +87,7 @@ def _manifest(trained: Trained, model_format: Format, precision: Precision) -> M
         class_num=classifier.class_num,
         transforms=classifier.transforms,
         class_names=classifier.class_names,
+        pixel_levels=classifier.decoding.levels,
     )
 
 
@@ -95,21 +97,22 @@ def _preprocessing_as(manifest: Manifest, config: Config) -> Config:
     config.split("Eval")
     changes: dict[str, Any] = {"DataLoader.Eval.dataset.transform_ops": transforms}
     if manifest.precision == "int8":
-        limit = config.split("Train").dataset.limit or CALIBRATION_IMAGES
+        config.split("Train")
         changes |= {
             "DataLoader.Train.dataset.transform_ops": transforms,
             "DataLoader.Train.dataset.batch_transform_ops": [],
-            "DataLoader.Train.dataset.limit": min(limit, CALIBRATION_IMAGES),
             "DataLoader.Train.sampler.batch_size": 8,  # Every layer's input is held at once.
         }
     return config.updated(changes)
 
 
-def _calibration(config: Config, class_names: list[str] | None) -> Iterator[np.ndarray]:
+def _calibration(config: Config, trained: Trained) -> Iterator[np.ndarray]:
     split = config.split("Train")
-    dataset = split.dataset.load(config.Global.data_dir, train=True, class_names=class_names)
+    limit = min(split.dataset.limit or CALIBRATION_IMAGES, CALIBRATION_IMAGES)
+    dataset = trained.training_images().limited(limit)
     log.info("Calibrating on %d training images", len(dataset))
-    batches = Batches(dataset, split, class_count(config, dataset), training=False)
+    count, levels = class_count(dataset, config.Arch.class_num), config.Global.pixel_levels
+    batches = Batches(dataset, split, count, training=False, levels=levels)
     with closing(batches.epoch()) as stream:
         yield from (batch.images for batch in stream if len(batch))
     report_skipped(batches)

@@ -1,5 +1,6 @@
 """The images that `infer` is pointed at: a file, a folder, or a text file that lists some."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -7,10 +8,11 @@ from itertools import chain
 from pathlib import Path
 
 from ppcomo.data.images import find_images
+from ppcomo.data.label_files import LIST_SUFFIXES
 from ppcomo.errors import UserError
 from ppcomo.files import read_text
 
-LIST_SUFFIXES = (".txt", ".list", ".lst")
+log = logging.getLogger(__name__)
 _LABEL = re.compile(r"(?<=\S)\s+-?[0-9]{1,9}$")
 
 
@@ -20,7 +22,7 @@ def images_at(given: str) -> Iterator[str]:
     if not given or not path.exists():
         raise UserError(f"{given or 'an empty path'}: no such file or folder")
     if path.is_dir():
-        found = find_images(path)
+        found = _in_folder(path)
     elif path.suffix.lower() in LIST_SUFFIXES:
         found = _listed(path)
     else:
@@ -28,6 +30,15 @@ def images_at(given: str) -> Iterator[str]:
     if (first := next(found, None)) is None:
         raise UserError(f"{given} holds no images")
     return chain([first], found)
+
+
+def _in_folder(folder: Path) -> Iterator[str]:
+    others: list[str] = []
+    yield from find_images(folder, others.append)
+    if others:
+        log.info(
+            "Left out %d files that aren't readable images, such as %s", len(others), others[0]
+        )
 
 
 def _listed(path: Path) -> Iterator[str]:

@@ -8,13 +8,14 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from ppcomo.components import Listed
+from ppcomo.data.levels import Levels
 from ppcomo.data.transform import TRANSFORMS, Transform
 from ppcomo.errors import UserError
 from ppcomo.files import read_text
 from ppcomo.settings import Count, Settings, validate
 
 MANIFEST = "ppcomo.json"
-VERSION = 1
+VERSION = 2
 
 Format = Literal["paddle", "onnx"]
 Precision = Literal["fp32", "bf16", "int8"]
@@ -48,6 +49,7 @@ class Manifest(Settings):
     image_shape: tuple[Literal[3], Count, Count]
     class_num: Count
     transforms: list[Annotated[Transform, Listed(TRANSFORMS)]]
+    pixel_levels: Levels | None = None
     class_names: list[str] | None = None
     files: dict[ModelFile, str] = Field(default_factory=dict)
 

@@ -27,7 +27,14 @@ class Predictor(Classifier):
         self.precision = self._runtime.precision
         # A call uses all the threads, so callers lose nothing by taking turns.
         self._turn = threading.Lock()
-        super().__init__(self._in_turn, it.transforms, it.image_shape, it.class_num, it.class_names)
+        super().__init__(
+            self._in_turn,
+            it.transforms,
+            it.image_shape,
+            it.class_num,
+            it.class_names,
+            it.pixel_levels,
+        )
 
     def describe(self) -> str:
         """The runtime, the precision and the threads in use."""

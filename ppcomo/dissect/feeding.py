@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,11 @@ from PIL import Image
 from ppcomo.ahead import map_ahead
 from ppcomo.config import Config
 from ppcomo.data.draws import Draws
-from ppcomo.data.images import read_image
+from ppcomo.data.images import Decoding, read_image
 from ppcomo.data.transform import Transform, apply_transforms
 from ppcomo.deploy.checkpoints import prediction_transforms
 from ppcomo.deploy.listing import images_at
+from ppcomo.engine.trained import as_trained, scored_images
 from ppcomo.errors import UserError
 
 WORKERS = 2
@@ -28,23 +30,25 @@ class Images:
     caption: Callable[[int], str]
 
     @classmethod
-    def at(cls, places: Sequence[str]) -> "Images":
+    def at(cls, places: Sequence[str], config: Config) -> "Images":
         """Files, folders or lists, as `ppcomo infer` takes them."""
         files = [file for place in places for file in images_at(place)]
         name = Path(places[0]).expanduser().resolve().stem if len(places) == 1 else "images"
-        return cls(name, len(files), lambda index: read_image(files[index]), files.__getitem__)
+        decoding = Decoding(as_trained(config)[0].Global.pixel_levels)
+        return cls(name, len(files), lambda n: read_image(files[n], decoding), files.__getitem__)
 
     @classmethod
     def for_evaluation(cls, config: Config) -> "Images":
-        source = config.split("Eval").dataset
-        dataset = source.load(config.Global.data_dir, train=False)
+        config, file = as_trained(config)
+        source, dataset = config.split("Eval").dataset, scored_images(config, file)
         names = dataset.class_names
 
         def caption(index: int) -> str:
             label = dataset.labels[index]
             return f"{names[label] if names else f'class {label}'}, image {index}"
 
-        return cls(source.name, len(dataset), dataset.pixels, caption)
+        read = partial(dataset.pixels, decoding=Decoding(config.Global.pixel_levels))
+        return cls(source.name, len(dataset), read, caption)
 
     def spread(self, most: int) -> list[int]:
         """All the images, or `most` of them at even steps."""
@@ -64,7 +68,9 @@ class Feeder:
     def of(cls, config: Config, side: int | None = None) -> "Feeder":
         if side and side > MAX_SIDE:
             raise UserError(f"the size should be at most {MAX_SIDE} pixels, not {side}")
-        height, width = (side, side) if side else config.Global.image_shape[1:]
+        height, width = (
+            (side, side) if side else (config.Global.eval_shape or config.Global.image_shape)[1:]
+        )
         return cls(height, width, list(filter(_keeps_size, prediction_transforms(config))))
 
     def describe(self) -> str:

@@ -34,7 +34,7 @@ class Subject:
     def open(self) -> Probe:
         # In half precision many activations would tie with their thresholds.
         trained = Trained.of(self.config.updated({"AMP.use_amp": False}))
-        return Probe(trained.backend, Feeder.of(self.config, self.size), self.layer)
+        return Probe(trained.backend, Feeder.of(trained.config, self.size), self.layer)
 
     def make_folder(self, layer: str, source: str) -> Path:
         """A folder of its own for each choice of weights, layer, images and size."""

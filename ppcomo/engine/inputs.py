@@ -1,84 +1,122 @@
 """The data that a config names, checked against its network."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ppcomo.config import Config
 from ppcomo.data.batches import Batches
+from ppcomo.data.classes import class_count
+from ppcomo.data.identity import Inventory, content_fingerprint
+from ppcomo.data.images import UnreadableImage, is_deep, read_samples
+from ppcomo.data.levels import Levels, fit_levels
 from ppcomo.data.source import Dataset
+from ppcomo.data.splits import Splits, Splitter
 from ppcomo.engine.losses import CELoss
 from ppcomo.errors import UserError
 from ppcomo.team import ALONE, Team
+from ppcomo.weights.record import Record
 
 log = logging.getLogger(__name__)
-MAX_IMPLIED_CLASSES = 1_000_000
+LEVELS_FROM_IMAGES = 200
 
 
-def class_count(config: Config, dataset: Dataset) -> int:
-    """`Arch.class_num`, or the data's number of classes if that is left out."""
-    given = config.Arch.class_num
-    if dataset.class_names is None:
-        count = given or min(max(int(dataset.labels.max()), 0) + 1, MAX_IMPLIED_CLASSES)
-    else:
-        count = len(dataset.class_names)
-        if given not in (None, count):
-            raise UserError(f"Arch.class_num is {given}, but the data set has {count} classes")
-    dataset.check_labels(count)
-    return count
+def evaluation_batches(config: Config, dataset: Dataset, team: Team = ALONE) -> Batches:
+    count, levels = class_count(dataset, config.Arch.class_num), config.Global.pixel_levels
+    return Batches(dataset, config.split("Eval"), count, training=False, team=team, levels=levels)
 
 
-def evaluation_batches(
-    config: Config, class_names: list[str] | None, team: Team = ALONE
-) -> Batches:
-    split = config.split("Eval")
-    dataset = split.dataset.load(config.Global.data_dir, train=False, class_names=class_names)
-    count = class_count(config, dataset)
-    if class_names and dataset.class_names and class_names != dataset.class_names:
-        raise UserError(
-            f"the network was trained on other classes ({', '.join(class_names[:3])}, ...) than "
-            f"those of {split.dataset.name} ({', '.join(dataset.class_names[:3])}, ...)"
-        )
-    return Batches(dataset, split, count, training=False, team=team)
+def with_facts_of(dataset: Dataset, config: Config, *, new_run: bool = True) -> Config:
+    """The config with what it leaves to the training images: classes, and deep images' scale."""
+    facts: dict[str, object] = {"Arch.class_num": class_count(dataset, config.Arch.class_num)}
+    if new_run and not config.Global.pixel_levels and (levels := _levels_of(dataset)):
+        log.info("Images of more than 8 bits are scaled from %g to %g", levels[0], levels[-1])
+        facts["Global.pixel_levels"] = list(levels)
+    return config.updated(facts)
+
+
+def _levels_of(dataset: Dataset) -> Levels | None:
+    def deep_images(paths: list[str]) -> Iterator[np.ndarray]:
+        for path in filter(is_deep, paths):
+            with suppress(UnreadableImage):  # Training reports it.
+                yield read_samples(path)
+
+    sample = dataset.limited(LEVELS_FROM_IMAGES).images
+    return fit_levels(deep_images(sample)) if isinstance(sample, list) else None
 
 
 @dataclass(frozen=True)
 class TrainingInputs:
     config: Config
-    """With `Arch.class_num` filled in."""
+    """With all that was left to the data filled in."""
     team: Team
     loss: CELoss
+    splits: Splits
     train: Batches
     eval: Batches | None
 
     @classmethod
-    def of(cls, config: Config, team: Team = ALONE) -> "TrainingInputs":
-        split, settings = config.split("Train"), config.Global
-        dataset = split.dataset.load(settings.data_dir, train=True)
-        count = class_count(config, dataset)
-        config = config.updated({"Arch.class_num": count})
+    def of(
+        cls,
+        config: Config,
+        team: Team = ALONE,
+        past: Inventory | None = None,
+        resumed: Record | None = None,
+    ) -> "TrainingInputs":
+        settings = config.Global
+        if settings.early_stop_patience and not settings.eval_during_train:
+            raise UserError("Global.early_stop_patience needs Global.eval_during_train")
+        splitter = Splitter(config, past or Inventory(), resumed.class_names if resumed else None)
+        splits = splitter.for_training(numbered=resumed is not None)
+        config = with_facts_of(splits.train, config, new_run=resumed is None)
+        count = class_count(splits.train, config.Arch.class_num)
         train = Batches(
-            dataset,
-            split,
+            splits.train,
+            config.split("Train"),
             count,
             training=True,
             seed=settings.seed,
             batches_per_step=settings.update_freq,
             team=team,
+            levels=config.Global.pixel_levels,
         )
-        loss = config.Loss.Train[0].for_labels(dataset.labels, count)
-        if settings.eval_during_train:
-            evaluation = evaluation_batches(config, dataset.class_names, team)
-            return cls(config, team, loss, train, evaluation)
-        if settings.early_stop_patience:
-            raise UserError("Global.early_stop_patience needs Global.eval_during_train")
-        return cls(config, team, loss, train, None)
+        if splits.test:
+            class_count(splits.test, count)
+        loss = config.Loss.Train[0].for_labels(splits.train.labels, count)
+        watched = evaluation_batches(config, splits.watched, team) if splits.watched else None
+        return cls(config, team, loss, splits, train, watched)
 
     @property
     def class_names(self) -> list[str] | None:
         return self.train.dataset.class_names
 
-    def fingerprints(self) -> list[int]:
-        return [batches.dataset.fingerprint() for batches in (self.train, self.eval) if batches]
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Of the training images, and of those that are scored after each epoch."""
+
+    data: list[int]
+    """Of their names and labels."""
+    pictures: list[int] | None
+    """Of their content and labels. Format 1 has none."""
+
+    @classmethod
+    def of(cls, splits: Splits) -> "Fingerprints":
+        datasets = [it for it in (splits.train, splits.watched) if it]
+        return cls([it.fingerprint() for it in datasets], list(map(content_fingerprint, datasets)))
+
+    @classmethod
+    def stored_in(cls, progress: dict[str, Any]) -> "Fingerprints":
+        return cls(progress["data"], progress.get("pictures"))
+
+    def agree(self, other: "Fingerprints", part: slice = slice(None)) -> bool:
+        if self.pictures and other.pictures:
+            return self.pictures[part] == other.pictures[part]
+        return self.data[part] == other.data[part]
 
 
 def report_skipped(batches: Batches) -> None:

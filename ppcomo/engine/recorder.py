@@ -7,37 +7,38 @@ from contextlib import ExitStack
 import yaml
 
 from ppcomo.backends import Backend
+from ppcomo.config import Config
 from ppcomo.engine.inputs import TrainingInputs
 from ppcomo.engine.meter import Diverged
 from ppcomo.engine.progress import Progress
 from ppcomo.engine.reporting import Curves
-from ppcomo.engine.resuming import check_same_run, checkpoint_to_resume
+from ppcomo.engine.resuming import checkpoint_to_resume
 from ppcomo.engine.run_folder import RunFolder
 from ppcomo.files import write_text
 from ppcomo.logs import logging_to
 from ppcomo.models import network_of
+from ppcomo.team import Team
 from ppcomo.weights.checkpoint import Checkpoint
 from ppcomo.weights.loading import first_not_finite
 from ppcomo.weights.record import Record
 
 
 class Recorder:
-    def __init__(self, inputs: TrainingInputs, stack: ExitStack) -> None:
+    def __init__(self, config: Config, team: Team, stack: ExitStack) -> None:
         """What it opens stays open until `stack` closes."""
-        self._inputs, self._config, self._stack = inputs, inputs.config, stack
-        self._folder = RunFolder(self._config.output_dir, self._config.Global.keep_checkpoints)
+        self._config, self._team, self._stack = config, team, stack
+        self._folder = RunFolder(config.output_dir, config.Global.keep_checkpoints)
 
     def open(self) -> Checkpoint | None:
         """Take the folder, and find the checkpoint to carry on from."""
         self._stack.enter_context(self._folder.owned())
         checkpoint = checkpoint_to_resume(self._config, self._folder)
         self._stack.enter_context(logging_to(self._folder.path / "train.log"))
-        if checkpoint:
-            check_same_run(checkpoint, self._inputs)
         return checkpoint
 
-    def begin(self, progress: Progress) -> None:
-        if self._inputs.team.leads:
+    def begin(self, inputs: TrainingInputs, progress: Progress) -> None:
+        self._inputs = inputs
+        if self._team.leads:
             text = yaml.safe_dump(progress.config, sort_keys=False, allow_unicode=True)
             write_text(self._folder.path / "config.yaml", text)
             self._curves = Curves(
@@ -46,7 +47,7 @@ class Recorder:
             self._curves.draw(progress.history)
 
     def save(self, names: list[str], backend: Backend, progress: Progress) -> None:
-        if not self._inputs.team.leads:
+        if not self._team.leads:
             return
         weights, state = backend.snapshot()
         if key := first_not_finite(weights):
@@ -54,7 +55,9 @@ class Recorder:
         record = Record(
             network=network_of(backend.model),
             class_names=self._inputs.class_names,
-            class_num=self._config.Arch.class_num,
+            class_num=self._inputs.config.Arch.class_num,
+            preprocessing=self._inputs.config.preprocessing(),
+            trained_on=progress.pictures[0],
             checkpoint=uuid.uuid4().hex,
         )
         metrics = "".join(json.dumps(line) + "\n" for line in progress.history)

@@ -4,19 +4,24 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ppcomo.config import Config
-from ppcomo.engine.inputs import TrainingInputs
+from ppcomo.config import Config, stored_config
+from ppcomo.data.classes import OtherClasses
+from ppcomo.data.identity import Inventory
+from ppcomo.engine import format_1
+from ppcomo.engine.code import changed_code
+from ppcomo.engine.inputs import Fingerprints, TrainingInputs
 from ppcomo.engine.run_folder import RunFolder
 from ppcomo.errors import UserError
-from ppcomo.settings import validate
-from ppcomo.weights.checkpoint import Checkpoint
+from ppcomo.team import Team
+from ppcomo.weights.checkpoint import Checkpoint, progress_beside
+from ppcomo.weights.formats import find_weights, read_weights
 
 log = logging.getLogger(__name__)
 
 FREE_SETTINGS = (
     *("Global.output_dir", "Global.save_inference_dir", "Global.checkpoints", "Global.device"),
     *("Global.save_interval", "Global.keep_checkpoints", "Global.print_batch_step"),
-    *("Global.use_visualdl", "Global.to_static", "Global.tuned_kernels"),
+    *("Global.use_visualdl", "Global.to_static", "Global.tuned_kernels", "Global.transforms"),
     *("Global.eval_interval", "Global.early_stop_patience", "Infer."),
     *("DataLoader.Train.loader.", "DataLoader.Eval.loader.", "DataLoader.Eval.sampler."),
 )
@@ -39,34 +44,83 @@ def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None
     return checkpoint
 
 
-def check_same_run(checkpoint: Checkpoint, inputs: TrainingInputs) -> None:
-    """Refuse a config or data that would make the checkpoint's run another run."""
-    config = inputs.config
-    saved = validate(Config, checkpoint.progress["config"], "the checkpoint's config")
-    same_data = checkpoint.progress["data"] == inputs.fingerprints()
-    differences = [
-        f"{key} was {before}, and is now {now}"
+def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None) -> TrainingInputs:
+    """The data as the checkpoint's run knows it. What would make that another run is refused."""
+    if checkpoint is None:
+        return TrainingInputs.of(config.settled(), team, _inventory_of_start(config))
+    saved, progress = stored_config(checkpoint.progress["config"]), checkpoint.progress
+    config = config.settled(saved)
+    config = config.updated({"Arch.class_num": config.Arch.class_num or saved.Arch.class_num})
+    changes = _changed_settings(saved, config)
+    moves = [line for key, line in changes.items() if key.endswith(DATA_PLACES)]
+    differences = [line for line in changes.values() if line not in moves]
+    if progress["processes"] != team.size:
+        differences.append(
+            f"the number of processes was {progress['processes']}, and is now {team.size}"
+        )
+    if "code" in progress and (changed := changed_code(progress["code"], config)):
+        differences.append(f"the code in {', '.join(changed)} is not what it was")
+    _refuse(differences and differences + moves, config)
+
+    if "inventory" in progress:
+        past = Inventory(**progress["inventory"])
+    else:
+        folder = (
+            config.Global.checkpoints.parent if config.Global.checkpoints else config.output_dir
+        )
+        past = format_1.inventory(progress, config, checkpoint.record.class_names, folder)
+    try:
+        inputs = TrainingInputs.of(config, team, past, checkpoint.record)
+    except OtherClasses as error:
+        _refuse([f"the data has other classes: {error}", *moves], config)
+    _check_same_data(inputs, past, progress, moves)
+    if config.Global.epochs > saved.Global.epochs:
+        _explain_longer_run(saved, config, progress["epoch"])
+    return inputs
+
+
+def _inventory_of_start(config: Config) -> Inventory | None:
+    """Weights of another run bring what they were trained on, which can't be held out now."""
+    if (path := config.Global.pretrained_model) and find_weights(path).suffix == ".pdparams":
+        stored = (progress_beside(read_weights(path)) or {}).get("inventory")
+        return stored and Inventory(trained=stored["trained"], held_out=stored["held_out"])
+    return None
+
+
+def _changed_settings(saved: Config, config: Config) -> dict[str, str]:
+    return {
+        key: f"{key} was {before}, and is now {now}"
         for key, before, now in _differences(saved.to_tree(), config.to_tree())
         if not key.startswith(FREE_SETTINGS)
-        and not (same_data and key.endswith(DATA_PLACES))
         and not (key == "Global.epochs" and now > before)
         and not (key == "Global.pretrained_model" and now is None)
-    ]
-    if checkpoint.record.class_names != inputs.class_names:
-        differences.append("the data has other classes")
-    if (processes := checkpoint.progress["processes"]) != inputs.team.size:
-        differences.append(
-            f"the number of processes was {processes}, and is now {inputs.team.size}"
-        )
+    }
+
+
+def _check_same_data(
+    inputs: TrainingInputs, past: Inventory, progress: dict[str, Any], moves: list[str]
+) -> None:
+    config, present = inputs.config, inputs.splits.inventory.identities
+    if len(past.identities):
+        all_read = any(line["eval_top1"] is not None for line in progress["history"])
+        skips = any(split and split.loader.skip_unreadable for _, split in config.DataLoader)
+        if count := past.replaced(present, mending=skips or not all_read):
+            _refuse([f"{count:,} images are other pictures under the same names", *moves], config)
+        if not past.shares_most_with(present):
+            _refuse(["most of the images are not those that the run has had", *moves], config)
+    # Format 1 scored other splits, so there only the training images tell.
+    part = slice(None if "pictures" in progress else 1)
+    if not Fingerprints.of(inputs.splits).agree(Fingerprints.stored_in(progress), part):
+        _refuse(moves and [*moves, "the images there are not the same"], config)
+        log.warning("The run goes on with images that were added, removed or relabelled")
+
+
+def _refuse(differences: list[str], config: Config) -> None:
     if differences:
         place = config.Global.checkpoints or config.output_dir
         advice = "To start a new run, choose another Global.output_dir."
         lines = "".join(f"\n  {line}" for line in differences[:8])
-        raise UserError(f"{place} holds a run with other settings:{lines}\n{advice}")
-    if not same_data:
-        log.warning("Images were added, removed or relabelled since the run was saved")
-    if config.Global.epochs > saved.Global.epochs:
-        _explain_longer_run(saved, config, checkpoint.progress["epoch"])
+        raise UserError(f"{place} holds a run with other settings or data:{lines}\n{advice}")
 
 
 def _explain_longer_run(saved: Config, config: Config, done: int) -> None:

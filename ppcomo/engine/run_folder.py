@@ -1,6 +1,7 @@
 """A run's folder. One process owns it, and its files change together or not at all."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,6 +34,7 @@ class RunFolder:
     @contextmanager
     def owned(self) -> Iterator[None]:
         lock = FileLock(self.path / ".lock", blocking=False)
+        is_new = not os.path.lexists(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -55,6 +57,10 @@ class RunFolder:
         finally:
             self._writer.shutdown()
             lock.release()
+            if is_new and {file.name for file in self.path.iterdir()} <= {".lock", "train.log"}:
+                shutil.rmtree(
+                    self.path, ignore_errors=True
+                )  # The run was refused, and never began.
 
     def newest(self) -> Checkpoint | None:
         """`latest` or, if that was damaged from outside, the whole set that got furthest."""

@@ -10,6 +10,7 @@ from typing import Any
 from ppcomo.backends import create_backend
 from ppcomo.config import Config
 from ppcomo.data.batches import Batch
+from ppcomo.engine.best_model import final_test, score_best_model
 from ppcomo.engine.evaluation import evaluate
 from ppcomo.engine.inputs import TrainingInputs, report_skipped
 from ppcomo.engine.meter import Meter
@@ -17,6 +18,7 @@ from ppcomo.engine.metrics import Tally
 from ppcomo.engine.progress import Progress
 from ppcomo.engine.recorder import Recorder
 from ppcomo.engine.reporting import log_evaluation
+from ppcomo.engine.resuming import inputs_to_train_on
 from ppcomo.engine.stopping import Stopped, stop_requests
 from ppcomo.errors import UserError
 from ppcomo.team import join_team
@@ -27,27 +29,33 @@ from ppcomo.weights.loading import load_file
 log = logging.getLogger(__name__)
 SAVE_EVERY_SECONDS = 600
 """Within a long epoch, so that a crash costs little."""
+PRECISE_BN_BATCHES = 16
 
 
 def train(
     config: Config, after_step: Callable[[int], None] = lambda images: None
 ) -> list[dict[str, Any]]:
-    """Run the config's training, or what is left of it. Returns the lines of metrics.jsonl."""
+    """Run the config's training, or what is left of it.
+
+    Returns the lines of metrics.jsonl, the last with the scores on `test/` if that was kept apart.
+    """
     if config.Optimizer is None:
         raise UserError("the config has no Optimizer section")
     team = join_team(config.Global.backend, config.Global.device)
-    inputs = TrainingInputs.of(config.updated({"Global.output_dir": str(config.output_dir)}), team)
+    config = config.updated({"Global.output_dir": str(config.output_dir)})
     with ExitStack() as stack:
-        recorder = Recorder(inputs, stack)
+        recorder = Recorder(config, team, stack)
         checkpoint = team.from_leader(recorder.open)
+        inputs = inputs_to_train_on(config, team, checkpoint)
         progress = Progress.of(inputs, checkpoint)
         if reason := progress.finished(inputs.config):
             log.info("This run has already finished: %s", reason)
-            return progress.history
-        trainer = Trainer(inputs, progress, checkpoint, recorder, after_step)
-        del checkpoint  # It is as large as the model, twice over.
-        trainer.run(stack.enter_context(stop_requests()))
-        return progress.history
+        else:
+            trainer = Trainer(inputs, progress, checkpoint, recorder, after_step)
+            checkpoint = None  # It is as large as the model, twice over.
+            with stop_requests() as stop:
+                trainer.run(stop)
+        return [*progress.history[:-1], progress.history[-1] | final_test(inputs)]
 
 
 class Trainer:
@@ -73,7 +81,9 @@ class Trainer:
 
     def run(self, stop: Event) -> None:
         self._introduce()
-        self.recorder.begin(self.progress)
+        self.recorder.begin(self.inputs, self.progress)
+        if self.progress.metric_is_stale:
+            self._rescore_best_model()
         try:
             with self.meter.progress_bar():
                 while not (reason := self.progress.finished(self.config)):
@@ -88,10 +98,19 @@ class Trainer:
             self.recorder.wait()
         log.info("Finished: %s. The run is in %s", reason, self.config.output_dir)
 
+    def _rescore_best_model(self) -> None:
+        assert self.inputs.eval
+        progress, tally = self.progress, score_best_model(self.inputs, self.inputs.eval)
+        progress.metric, progress.metric_is_stale = None, False
+        if tally:
+            progress.improves(tally.accuracies()["top1"], tally.loss, progress.epoch)
+        log.info("The validation images have changed; on them best_model has %s", progress.metric)
+
     def _train_epoch(self, stop: Event) -> None:
         progress, batches = self.progress, self.inputs.train
         self.meter.start()
-        with closing(batches.epoch(progress.epoch, progress.step)) as stream:
+        mirror = bool(self.backend.mirror_head)
+        with closing(batches.epoch(progress.epoch, progress.step, mirror=mirror)) as stream:
             while progress.step < len(batches):
                 self._step(stream, stop)
         self.meter.pause()
@@ -115,7 +134,9 @@ class Trainer:
             place = (self.config.Global.seed, progress.epoch, progress.step, self.team.rank)
             # The frameworks average gradients over processes, whose shares may be unequal.
             shares = targets * (self.team.size / sum(counts))
-            logits = self.backend.step(batch.images, shares, lr, seed=hash(place) % 2**31)
+            logits = self.backend.step(
+                batch.images, shares, lr, hash(place) % 2**31, batch.mirrored
+            )
             self.meter.add(logits, targets, batch.labels, sum(counts))
         progress.step += 1
         self.meter.step_done(lr)
@@ -133,6 +154,8 @@ class Trainer:
         settings, progress = self.config.Global, self.progress
         epoch, names = progress.epoch + 1, ["latest"]
         self.meter.log_epoch()
+        if settings.precise_bn:
+            self.team.each(self._refresh_statistics)
         scores: dict[str, Any] = dict.fromkeys(["loss", "top1", "top5"])
         if self.inputs.eval and (epoch % settings.eval_interval == 0 or epoch == settings.epochs):
             self.backend.adopt_leaders_statistics()
@@ -141,15 +164,24 @@ class Trainer:
             )
             log_evaluation(epoch, tally)
             scores = {"loss": tally.loss, **tally.accuracies()}
-            if progress.metric is None or scores["top1"] > progress.metric:
-                progress.metric = scores["top1"]
+            if not self.inputs.splits.val:  # Test images never pick a checkpoint.
                 names.append("best_model")
-            log.info("[Eval][Epoch %d][best metric: %s]", epoch, progress.metric)
+            else:
+                if progress.improves(scores["top1"], tally.loss, epoch):
+                    names.append("best_model")
+                log.info("[Eval][Epoch %d][best metric: %s]", epoch, progress.metric)
         if epoch % settings.save_interval == 0:
             names.append(f"epoch_{epoch}")
         lr = self._rate(len(self.inputs.train) - 1)
         progress.close_epoch(lr, scores, Tally.of(self.config.Metric.Train))
         self._save(names)
+
+    def _refresh_statistics(self) -> None:
+        """Batch norm's running statistics are those of earlier weights."""
+        batches = self.inputs.train
+        with closing(batches.epoch(self.progress.epoch, sample=PRECISE_BN_BATCHES)) as stream:
+            self.backend.refresh_statistics(batch.images for batch in stream if len(batch) > 1)
+        batches.skipped.clear()  # The epoch has counted them.
 
     def _save_within_epoch(self) -> None:
         self.meter.pause()
@@ -175,5 +207,7 @@ class Trainer:
             *(train.split.dataset.name, len(train.dataset), train.class_num, len(train)),
             *(train.step_size, f" over {self.team.size} processes" * (self.team.size > 1)),
         )
+        if self.inputs.eval and not self.inputs.splits.val:
+            log.info("The test images are only watched, so best_model is the last that was scored")
         if progress.epoch or progress.step:
             log.info("Resuming in epoch %d at step %d", progress.epoch + 1, progress.step)

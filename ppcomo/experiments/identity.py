@@ -7,7 +7,7 @@ from ppcomo.engine.resuming import DATA_PLACES, FREE_SETTINGS
 
 # The data is told by its content, wherever it lies, and it decides the number of classes.
 _DATA_ORIGIN = (*DATA_PLACES, ".download")
-_NOT_DEFINING = (*FREE_SETTINGS, "Arch.class_num")
+_NOT_DEFINING = (*FREE_SETTINGS, "Arch.class_num", "Global.pixel_levels")
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

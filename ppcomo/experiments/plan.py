@@ -9,6 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from ppcomo.config import Config
+from ppcomo.data.splits import Splitter
+from ppcomo.engine.code import changed_code, code_of
+from ppcomo.engine.inputs import Fingerprints
 from ppcomo.errors import UserError
 from ppcomo.experiments.identity import defining_settings
 from ppcomo.experiments.naming import variant
@@ -21,26 +24,23 @@ log = logging.getLogger(__name__)
 class Data:
     """What is known of a config's data without downloading any."""
 
-    fingerprints: list[int] | None = None
+    fingerprints: Fingerprints | None = None
     training_images: int | None = None
     missing: str | None = None
     """Why it can't be read now."""
 
     @classmethod
     def of(cls, config: Config) -> "Data":
-        sources = [config.split("Train").dataset]
-        if config.Global.eval_during_train:
-            sources.append(config.split("Eval").dataset)
+        offline = {
+            f"DataLoader.{name}.dataset.download": False
+            for name, split in config.DataLoader
+            if split and "download" in type(split.dataset).model_fields
+        }
         try:
-            datasets = [
-                source.model_copy(update={"download": False}).load(
-                    config.Global.data_dir, train=source is sources[0]
-                )
-                for source in sources
-            ]
+            splits = Splitter(config.updated(offline), quiet=True).for_training()
         except UserError as error:
             return cls(missing=str(error))
-        return cls([dataset.fingerprint() for dataset in datasets], len(datasets[0]))
+        return cls(Fingerprints.of(splits), len(splits.train))
 
 
 @dataclass(frozen=True)
@@ -90,28 +90,40 @@ def _data_key(config: Config) -> str:
         for _, split in config.DataLoader
         if split
     ]
-    return repr([config.Global.data_dir, config.Global.eval_during_train, sources])
+    splitting = {
+        "data_dir",
+        "eval_during_train",
+        "early_stop_patience",
+        "image_column",
+        "label_column",
+    }
+    return repr([config.Global.model_dump(include=splitting), sources])
 
 
 def _folder(config: Config, data: Data, pool: Path) -> Path:
     settings = defining_settings(config)
     home = pool / config.split("Train").dataset.name / config.Arch.name
     stem = f"seed{config.Global.seed}"
-    place = data.fingerprints or str(config.Global.data_dir)
-    digest = hashlib.sha256(json.dumps([settings, place], sort_keys=True).encode()).hexdigest()
+    place = data.fingerprints.pictures if data.fingerprints else str(config.Global.data_dir)
+    facts = json.dumps([settings, place, sorted(code_of(config).values())], sort_keys=True)
+    digest = hashlib.sha256(facts.encode()).hexdigest()
     if (own := home / f"{stem}-{digest[:8]}").exists():
         return own
     # The digest differs for a run begun before its data was downloaded, or by an older ppcomo.
     for path in sorted(home.glob(f"{stem}-*/config.yaml")):
         run = _readable(path.parent)
-        if run and defining_settings(run.config) == settings and _same_data(run, config, data):
+        if run and _is_run_of(run, config, data):
             return run.folder
     return own
 
 
-def _same_data(run: Run, config: Config, data: Data) -> bool:
+def _is_run_of(run: Run, config: Config, data: Data) -> bool:
+    if defining_settings(run.config) != defining_settings(config.settled(run.config)):
+        return False
+    if changed_code(run.code, config):
+        return False
     if data.fingerprints and run.fingerprints:
-        return data.fingerprints == run.fingerprints
+        return data.fingerprints.agree(run.fingerprints)
     return run.config.Global.data_dir == config.Global.data_dir
 
 

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 from ppcomo.config import Config, load_config
+from ppcomo.engine.inputs import Fingerprints
 from ppcomo.errors import UserError
 from ppcomo.files import numbered_lines
 from ppcomo.weights.formats import read_pickle
@@ -55,11 +56,19 @@ class Run:
         """How each sitting was trained, as in `in float32 with Paddle 3.3.1 on the cpu`."""
         return re.findall(r"INFO: Training \S+ (.*with .+)", self._log)
 
+    @property
+    def fingerprints(self) -> Fingerprints | None:
+        """Unknown without a checkpoint."""
+        return Fingerprints.stored_in(self._progress) if self._progress else None
+
+    @property
+    def code(self) -> dict[str, str]:
+        return self._progress.get("code", {})
+
     @cached_property
-    def fingerprints(self) -> list[int] | None:
-        """Of its training and evaluation data; unknown without a checkpoint."""
+    def _progress(self) -> dict[str, Any]:
         path = self.folder / "latest.pdstates"
-        return read_pickle(path)[0]["data"] if path.exists() else None
+        return read_pickle(path)[0] | {"inventory": None} if path.exists() else {}
 
     @cached_property
     def _log(self) -> str:

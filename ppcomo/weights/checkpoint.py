@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ppcomo.errors import UserError
-from ppcomo.weights.formats import read_pickle, write_pickle
+from ppcomo.weights.formats import WeightsFile, read_pickle, write_pickle
 from ppcomo.weights.layout import Arrays
 from ppcomo.weights.record import Record
 
@@ -42,3 +42,11 @@ class Checkpoint:
         if any(other.checkpoint != record.checkpoint for _, other in files):
             raise UserError(f"the three files of {prefix} don't belong together")
         return cls(weights, training_state, progress, record)
+
+
+def progress_beside(file: WeightsFile) -> dict[str, Any] | None:
+    """The `.pdstates` of the checkpoint that these weights are part of, if it is at hand."""
+    if file.record.checkpoint and (path := file.path.with_suffix(".pdstates")).is_file():
+        progress, record = read_pickle(path)
+        return progress if record.checkpoint == file.record.checkpoint else None
+    return None

@@ -6,7 +6,17 @@ from pydantic import BaseModel, ValidationError
 
 from ppcomo.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
+
+
+class Preprocessing(BaseModel, frozen=True, defer_build=True):
+    """How the network's images are prepared, in the words of a config."""
+
+    image_shape: tuple[int, int, int]
+    preset: str | None
+    transforms: list[dict[str, Any]]
+    """Those of evaluation."""
+    pixel_levels: tuple[float, ...] | None
 
 
 class Record(BaseModel, frozen=True, defer_build=True):
@@ -17,6 +27,9 @@ class Record(BaseModel, frozen=True, defer_build=True):
     """The name and the settings that the model was built from."""
     class_names: list[str] | None = None
     class_num: int | None = None
+    preprocessing: Preprocessing | None = None
+    trained_on: int | None = None
+    """The fingerprint of the training images."""
     checkpoint: str | None = None
     """The mark that the three files of one checkpoint share."""
 

@@ -11,13 +11,16 @@ add_arguments = add_config
 
 
 def run(args: Namespace) -> None:
-    config = config_from(args)
+    config = config_from(args, training=True)
+    from ppcomo.data.splits import Splitter
     from ppcomo.engine.checking import find_problems
 
-    count = 0
-    for problem in find_problems(config):
+    splitter, count = Splitter(config, read_all=True), 0
+    for problem in find_problems(splitter):
         print(problem, flush=True)
         count += 1
     if count:
         raise UserError(f"found {count} problem{'s' * (count > 1)}")
-    log.info("No problems found")
+    if splitter.warnings:
+        print(*splitter.warnings, sep="\n")
+    log.info("Nothing would stop a run" if splitter.warnings else "No problems found")

@@ -95,7 +95,7 @@ def _source(args: Namespace, config: "Config") -> "Broden | Images":
         return Images.for_evaluation(config)
     if not (args.images or config.Infer.infer_imgs):
         raise UserError("say what to look at: --concepts DIR, --images PATH or --eval-images")
-    return Images.at(args.images or [config.Infer.infer_imgs])
+    return Images.at(args.images or [config.Infer.infer_imgs], config)
 
 
 def _layer_table(subject: "Subject") -> str:

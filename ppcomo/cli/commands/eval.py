@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
 
     team = join_team(config.Global.backend, config.Global.device)
     trained = Trained.of(config)
-    batches = evaluation_batches(trained.config, trained.class_names, team)
+    batches = evaluation_batches(trained.config, trained.scored_images(), team)
     if args.details:
         if args.details.is_file():
             raise UserError(f"--details {args.details} is a file, not a folder")

@@ -1,18 +1,14 @@
 """PaddleClas's list files: a line `path label` for each image."""
 
 import os
-import re
-from array import array
+from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from ppcomo.data.source import SOURCES, Dataset, Request, Source
+from ppcomo.data.classes import is_number, labelled, own_names
+from ppcomo.data.label_files import read_list
+from ppcomo.data.source import SOURCES, Found, Request, Source, split_of_section
 from ppcomo.errors import UserError
-from ppcomo.files import numbered_lines
 from ppcomo.settings import Location
-
-_LABEL = re.compile(r"(-?[0-9]{1,9})(?:\.0*)?")
 
 
 @SOURCES.register
@@ -24,34 +20,17 @@ class ImageNetDataset(Source):
     delimiter: str = " "
     relabel: Literal[False] = False
 
-    def read(self, request: Request) -> Dataset:
-        root = self.image_root or self.cls_label_path.parent
-        if not root.is_dir():
+    standard_split = False
+
+    def place(self, data_dir: Path) -> Path:
+        return self.image_root or self.cls_label_path.parent
+
+    def find(self, request: Request) -> Found:
+        if not (root := self.place(request.data_dir)).is_dir():
             raise UserError(f"image_root {root} is not a folder")
-        paths: list[str] = []
-        labels, line_numbers = array("q"), array("q")
-        for number, line in numbered_lines(self.cls_label_path):
-            if line := line.strip(self.delimiter):
-                path, label = self._parse(line, number)
-                paths.append(os.path.join(root, path))  # noqa: PTH118 (ten times faster)
-                labels.append(label)
-                line_numbers.append(number)
-        return Dataset(paths, np.array(labels), locate=lambda i: self._line(line_numbers[i]))
-
-    def _parse(self, line: str, number: int) -> tuple[str, int]:
-        fields = [_unquoted(field) for field in line.rsplit(self.delimiter.strip(" ") or None, 1)]
-        if len(fields) < 2 or not (label := _LABEL.fullmatch(fields[1])):
-            raise UserError(
-                f"{self._line(number)}: expected a path and a class number, separated by the "
-                f"`delimiter` {self.delimiter!r}, but found {line[:200]!r}"
-            )
-        # The list's bytes name the file, whatever the locale makes of them.
-        return os.fsdecode(fields[0].replace("\\", "/").encode()), int(label[1])
-
-    def _line(self, number: int) -> str:
-        return f"{self.cls_label_path}, line {number}"
-
-
-def _unquoted(field: str) -> str:
-    field = field.strip()
-    return field[1:-1] if len(field) > 1 and field[0] == field[-1] in "\"'" else field
+        rows, home = read_list(self.cls_label_path, self.delimiter), str(root)
+        paths = [os.path.join(home, file) for file in rows.files]  # noqa: PTH118 (ten times faster)
+        names = None if all(map(is_number, set(rows.labels))) else own_names(rows.labels)
+        dataset = labelled(paths, rows.labels, rows.locate, names)
+        split = split_of_section(request, self.cls_label_path)
+        return Found.of({split: dataset}, {split: self.cls_label_path.name})

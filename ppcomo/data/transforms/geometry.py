@@ -152,6 +152,40 @@ class RandCropImageV2(_Crop):
 
 
 @TRANSFORMS.register
+class RandWarp(Transform):
+    """Shifts and zooms the middle of the image. The margins give way, so nothing is cut off."""
+
+    shift: Fraction = 0.125
+    zoom: Fraction = 0.05
+    """These are the most, as shares of a side, by which the middle moves and each edge of it."""
+    margin: Fraction = 0.2
+    nearest: bool = False
+
+    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        rows, columns = (self._places(length, draws) for length in images.shape[1:3])
+        warped = np.empty_like(images, order="C")
+        for image, down, across, target in zip(images, rows, columns, warped, strict=True):
+            grid = np.meshgrid(across, down)
+            cv2.remap(
+                image,
+                *grid,
+                cv2.INTER_NEAREST if self.nearest else cv2.INTER_LINEAR,
+                target,
+                cv2.BORDER_REPLICATE,
+            )
+        return warped
+
+    def _places(self, length: int, draws: Draws) -> np.ndarray:
+        """Along one axis, where in each image each new pixel comes from."""
+        along, knots = np.linspace(0, 1, length), [0, self.margin, 1 - self.margin, 1]
+        shift, zoom = (draws.uniform(-most, most)[:, None] for most in (self.shift, self.zoom))
+        shift = (shift * (length - 1)).round() / max(length - 1, 1)  # Whole pixels stay sharp.
+        moves = shift * np.interp(along, knots, [0, 1, 1, 0])
+        moves += zoom * np.interp(along, knots, [0, 1, -1, 0])
+        return ((along + moves) * (length - 1)).astype(np.float32)
+
+
+@TRANSFORMS.register
 class Pad_paddle_vision(Transform):
     """`padding` pixels on every side; or across and down; or left, top, right and bottom."""
 
@@ -181,14 +215,18 @@ class RandFlipImage(Transform):
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
         chosen = draws.alternating() if self.alternate else draws.uniform() < 0.5
-        if not chosen.any():
-            return images
-        flipped = images[chosen] if self.flip_code == 1 else images[chosen, ::-1]
-        if self.flip_code != 0:
-            # As one tall picture: numpy is slow to reverse pixels of three bytes.
-            flipped = cv2.flip(flipped.reshape(-1, *images.shape[2:]), 1).reshape(flipped.shape)
-        if chosen.all():
-            return flipped
-        images = images.copy()
-        images[chosen] = flipped
+        return flipped(images, chosen, self.flip_code)
+
+
+def flipped(images: np.ndarray, chosen: np.ndarray, flip_code: int = 1) -> np.ndarray:
+    if not chosen.any():
         return images
+    turned = images[chosen] if flip_code == 1 else images[chosen, ::-1]
+    if flip_code != 0:
+        # As one tall picture: numpy is slow to reverse pixels of three bytes.
+        turned = cv2.flip(turned.reshape(-1, *images.shape[2:]), 1).reshape(turned.shape)
+    if chosen.all():
+        return turned
+    images = images.copy()
+    images[chosen] = turned
+    return images

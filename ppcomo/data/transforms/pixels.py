@@ -1,5 +1,6 @@
 """From bytes to the numbers that a network reads."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import cv2
@@ -7,7 +8,10 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from ppcomo.data.draws import Draws
+from ppcomo.data.images import Decoding
+from ppcomo.data.levels import Levels
 from ppcomo.data.transform import QUOTIENT, TRANSFORMS, Transform
+from ppcomo.settings import Count
 
 
 @TRANSFORMS.register
@@ -15,6 +19,7 @@ class DecodeImage(Transform):
     """Images always arrive decoded, as RGB; `to_rgb: false` turns them to BGR."""
 
     to_rgb: bool = True
+    draft: Count | None = None
     channel_first: Literal[False] = False
     to_np: Literal[True] = True
     backend: Literal["cv2", "pil"] = "cv2"
@@ -22,6 +27,11 @@ class DecodeImage(Transform):
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
         return images if self.to_rgb else images[..., ::-1]
+
+
+def decoding_for(transforms: Iterable[Transform], levels: Levels | None) -> Decoding:
+    drafts = (it.draft for it in transforms if isinstance(it, DecodeImage))
+    return Decoding(levels, next(drafts, None))
 
 
 @TRANSFORMS.register

@@ -78,15 +78,25 @@ def _grouped(runs: Sequence[Run]) -> list[tuple[Setup, list[Run]]]:
         alike.setdefault(json.dumps(setup, sort_keys=True), (setup, []))[1].append(run)
     groups = []
     for setup, group in alike.values():
-        by_data = defaultdict(list)
+        by_data: list[list[Run]] = []
         for run in group:
-            by_data[tuple(run.fingerprints or ())].append(run)
-        if len(by_data.keys() - {()}) < 2:
-            groups.append((setup, group))
-            continue
-        for same in by_data.values():  # The same settings, but other images.
-            groups.append((setup | {"data": str(same[0].config.Global.data_dir)}, same))
+            if not (same := next((it for it in by_data if _comparable(run, it)), [])):
+                by_data.append(same)
+            same.append(run)
+        for same in by_data:  # The same settings, but other images.
+            place = {"data": str(same[0].config.Global.data_dir)} if by_data[1:] else {}
+            groups.append((setup | place, same))
     return groups
+
+
+def _comparable(run: Run, others: list[Run]) -> bool:
+    """Not if they had other images, or are one network from different code."""
+    ours, name = run.fingerprints, run.config.Arch.name
+    return all(
+        not (ours and it.fingerprints and not ours.agree(it.fingerprints))
+        and not (it.config.Arch.name == name and set(it.code.values()) != set(run.code.values()))
+        for it in others
+    )
 
 
 def _setup(config: Config) -> Setup:

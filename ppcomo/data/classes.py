@@ -1,0 +1,132 @@
+"""Classes keep their identity: a label means the same to the network, wherever it was written."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ppcomo.data.source import Dataset
+from ppcomo.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+MAX_IMPLIED_CLASSES = 1_000_000
+_NUMBER = re.compile(r"(-?[0-9]{1,18})(?:\.0*)?")
+
+
+class OtherClasses(UserError):
+    pass
+
+
+def is_number(label: str) -> bool:
+    return bool(_NUMBER.fullmatch(label))
+
+
+def number_of(label: str) -> int:
+    return int(label.partition(".")[0])
+
+
+def tidy(name: str) -> str:
+    """macOS spells accents in file names its own way."""
+    return unicodedata.normalize("NFC", name)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """By name; or by value if all are numbers, so that the class `10` is number 10."""
+    names = sorted(set(names))
+    return sorted(names, key=number_of) if all(map(is_number, names)) else names
+
+
+def labelled(
+    files: list[str],
+    labels: Sequence[str],
+    locate: Callable[[int], str],
+    names: Mapping[str, str] | None,
+) -> Dataset:
+    """`names` gives each label's class, in their order. Without it, labels are bare numbers."""
+    classes = list(dict.fromkeys(names.values())) if names else None
+    if names and classes:
+        places = {name: number for number, name in enumerate(classes)}
+        numbers = {label: places[name] for label, name in names.items()}
+    else:
+        numbers = {label: number_of(label) for label in set(labels)}
+    return Dataset(files, np.array([numbers[it] for it in labels], np.int64), classes, locate)
+
+
+def own_names(labels: Iterable[str]) -> dict[str, str]:
+    """Each label as the name of its class."""
+    names = {label: tidy(label) for label in set(labels)}
+    places = {name: number for number, name in enumerate(in_order(names.values()))}
+    return dict(sorted(names.items(), key=lambda item: places[item[1]]))
+
+
+def folder_names(files: Iterable[object], labels: Iterable[int]) -> dict[int, str] | None:
+    """Each label's folder, if the folders and the labels divide the files alike."""
+    folders = (str(file).replace("\\", "/").split("/")[-2:][0] for file in files)
+    pairs = set(zip(labels, folders, strict=True))
+    names = {label: tidy(folder) for label, folder in sorted(pairs)}
+    return names if len(pairs) == len(names) == len(set(names.values())) else None
+
+
+def with_classes(dataset: Dataset, known: list[str] | None) -> Dataset:
+    """The data set in the numbers of a network that has the `known` classes, or only numbers."""
+    own = dataset.class_names
+    if own == known:
+        return dataset
+    if known is None:
+        if own and all(map(is_number, own)):
+            numbers = np.array([number_of(name) for name in own])
+            return replace(dataset, labels=numbers[dataset.labels], class_names=None)
+        return dataset
+    used = np.unique(dataset.labels).tolist()
+    names = {label: own[label] for label in used} if own else _names_of(dataset, used, known)
+    places = {name: number for number, name in enumerate(known)}
+    for label, name in names.items():
+        if name not in places:
+            where, hint = dataset.locate(int(np.argmax(dataset.labels == label))), known[:1000]
+            raise OtherClasses(
+                f"{where}: the network is trained on other classes, and has no class {name}. "
+                f"{suggest(name, hint)[:200]}"
+            )
+    numbers = np.array([places[names[label]] for label in used], np.int64)
+    return replace(
+        dataset, labels=numbers[np.searchsorted(used, dataset.labels)], class_names=known
+    )
+
+
+def _names_of(dataset: Dataset, used: list[int], known: list[str]) -> dict[int, str]:
+    """What bare numbers stand for: the classes' folders, their names, or else their places."""
+    by_place = {label: known[label] for label in used if 0 <= label < len(known)}
+    files = dataset.images if isinstance(dataset.images, list) else None
+    folders = files and folder_names(files, dataset.labels.tolist())
+    if folders and set(folders.values()) <= set(known):
+        if folders != by_place:
+            log.info("The list numbers the classes in its own way, so they go by their folders")
+        return folders
+    numerals = {number_of(name): name for name in known if is_number(name)}
+    if len(numerals) < len(known) or not numerals.keys() >= set(used):
+        dataset.check_labels(len(known))
+        return by_place
+    by_name = {label: numerals[label] for label in used}
+    if len(by_place) == len(used) and by_place != by_name:
+        label = next(label for label in used if by_place[label] != by_name[label])
+        raise UserError(
+            f"{dataset.locate(int(np.argmax(dataset.labels == label)))}: label {label} may be the "
+            f"class named {by_name[label]}, or the network's class number {label}, which is named "
+            f"{by_place[label]}. Put the images in folders that are named as their classes."
+        )
+    return by_name
+
+
+def class_count(dataset: Dataset, given: int | None) -> int:
+    """`given`, which is `Arch.class_num`, or the data's number of classes if that is left out."""
+    if dataset.class_names is None:
+        count = given or min(max(int(dataset.labels.max()), 0) + 1, MAX_IMPLIED_CLASSES)
+    else:
+        count = len(dataset.class_names)
+        if given not in (None, count):
+            raise UserError(f"Arch.class_num is {given}, but the data set has {count} classes")
+    dataset.check_labels(count)
+    return count

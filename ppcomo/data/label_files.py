@@ -1,0 +1,218 @@
+"""Files that give images their labels: lists, tables, and files of class names."""
+
+import csv
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from ppcomo.data.classes import is_number, tidy
+from ppcomo.data.images import SUFFIXES
+from ppcomo.data.source import Request, split_named
+from ppcomo.errors import UserError
+from ppcomo.files import numbered_lines, read_text
+
+LIST_SUFFIXES = (".txt", ".list", ".lst")
+TABLE_SUFFIXES = (".csv", ".tsv")
+LOOKED_AT = 200
+"""The rows from which a table's form is worked out."""
+_IMAGE_END = re.compile(rf"""({"|".join(map(re.escape, SUFFIXES))})["']?(?=[\s,;|])""", re.I)
+_SEVERAL_NUMBERS = re.compile(r"[-\d.]+([\s,;|]+[-\d.]+)+")
+_LABEL_HEADING = re.compile(r"(label|class|category|target)(e?s)?[ _-]?(name|id)?|标签|类别", re.I)
+
+
+@dataclass
+class Rows:
+    """A label file's content. A label is as it was typed, and empty if there is none."""
+
+    path: Path
+    files: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    splits: list[str | None] | None = None
+    """Each row's split, if a column gives it."""
+    heading: str | None = None
+    """Of the labels' column."""
+
+    def locate(self, index: int) -> str:
+        return f"{self.path}, line {self.lines[index]}"
+
+
+def as_path(text: str) -> str:
+    """The text's bytes name the file, whatever the locale makes of them."""
+    return os.fsdecode(text.replace("\\", "/").encode())
+
+
+def read_list(path: Path, delimiter: str = " ") -> Rows:
+    """PaddleClas's lists: a line `path label` for each image."""
+    rows, separator = Rows(path), delimiter.strip(" ") or None
+    for number, line in numbered_lines(path):
+        if not (line := line.strip(delimiter)):
+            continue
+        fields = line.rsplit(separator, 1)
+        if not separator and (len(fields) < 2 or not fields[0].endswith(SUFFIXES)):
+            # A name may have spaces, as a path may, so the suffix tells where the path ends.
+            ends = [it.end() for it in _IMAGE_END.finditer(line) if line[it.end()].isspace()]
+            fields = [line[: ends[-1]], line[ends[-1] :]] if ends else fields
+        if len(fields) < 2 or _SEVERAL_NUMBERS.fullmatch(label := _unquoted(fields[1])):
+            raise UserError(
+                f"{path}, line {number}: expected a path and one class, separated by the "
+                f"`delimiter` {delimiter!r}, but found {line[:200]!r}"
+            )
+        rows.files.append(as_path(_unquoted(fields[0])))
+        rows.labels.append(label)
+        rows.lines.append(number)
+    _refuse_stray_text(rows)
+    return rows
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+
+
+def _refuse_stray_text(rows: Rows) -> None:
+    """A lone word among class numbers is a slip, and would turn them all into names."""
+    words = {it: count for it, count in Counter(rows.labels).items() if it and not is_number(it)}
+    if words and max(words.values()) == 1 and 2 * len(words) <= len(rows.labels):
+        index = rows.labels.index(word := next(iter(words)))
+        raise UserError(f"{rows.locate(index)}: expected a class number, but found {word[:200]!r}")
+
+
+def read_labels(
+    path: Path, is_image: Callable[[str], object], request: Request, heading: str | None = None
+) -> Rows | None:
+    """A list or a table, or None if it names no images. `heading` is another table's choice."""
+    text = read_text(path)
+    start = "".join(islice(io.StringIO(text), LOOKED_AT))
+    if path.suffix.lower() in LIST_SUFFIXES:
+        lines = [line.strip() for line in start.splitlines()]
+        spaced = [
+            line[: end.end()] if (end := _IMAGE_END.search(line)) else line.rsplit(None, 1)[0]
+            for line in lines
+            if len(line.split()) > 1 and not re.search(r"[,;|]\s*\S+$|\t.*\t", line)
+        ]
+        if spaced and is_image(as_path(_unquoted(spaced[0]))):
+            return read_list(path)
+    try:
+        for delimiter in sorted(",;\t| ", key=lambda it: (it == " ", -start.count(it))):
+            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            cells = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+            filled = ((line, row) for line, row in cells if any(row))
+            head = list(islice(filled, LOOKED_AT))
+            if any(is_image(as_path(cell)) for _, row in head for cell in row if cell):
+                return _Table(path, [*head, *filled], is_image).rows(request, heading)
+    except csv.Error as error:
+        raise UserError(f"{path} is not a table: {error}") from None
+    return None
+
+
+class _Table:
+    """The header is the row above the first that names an image. Titles above it are ignored."""
+
+    def __init__(
+        self, path: Path, rows: list[tuple[int, list[str]]], is_image: Callable[[str], object]
+    ) -> None:
+        self.path, self.is_image = path, is_image
+        first = next(n for n, (_, row) in enumerate(rows) if any(map(self.is_file_name, row)))
+        self.lines, body = zip(*rows[first:], strict=True)
+        header = rows[first - 1][1] if first else []
+        self.has_header = len(list(filter(None, header))) > 1 or len(body[0]) == 1
+        header = header if self.has_header else []
+        width = max(len(header), len(body[0]))
+        for line, row in zip(self.lines, body, strict=True):
+            if any(row[width:]) or (header and any(row[len(header) :])):
+                raise UserError(
+                    f"{path}, line {line}: more cells than columns. Put a cell that holds the "
+                    "separator in double quotes."
+                )
+        self.columns = [[row[n] if n < len(row) else "" for row in body] for n in range(width)]
+        self.names = [name or f"column {n + 1}" for n, name in enumerate(header + [""] * width)]
+
+    def is_file_name(self, cell: str) -> bool:
+        return cell.lower().endswith(SUFFIXES) or bool(cell and self.is_image(as_path(cell)))
+
+    def rows(self, request: Request, heading: str | None) -> Rows | None:
+        everything = [n for n, column in enumerate(self.columns) if any(column)]
+        files = self.chosen(request.image_column) or self.image_columns(everything)
+        if not files:
+            return None
+        image = self.only(files, "image_column", "names the images")
+        others = [n for n in everything if n != image]
+        splits = [n for n in others if all(map(split_named, set(self.columns[n]) - {""}))]
+        if heading and self.has_header and len(others) != 1:
+            labels = [n for n in others if self.names[n] == heading]
+        else:
+            others = [n for n in others if n not in splits]
+            labels = self.chosen(request.label_column, needed=not heading)
+            labels = labels or self.label_columns(others)
+        names = self.columns[image]
+        rows = Rows(self.path, list(map(as_path, names)), [""] * len(names), list(self.lines))
+        if labels:
+            label = self.only(labels, "label_column", "holds the labels")
+            rows.labels = self.columns[label]
+            rows.heading = self.names[label] if self.has_header else None
+        if splits:
+            rows.splits = list(map(split_named, self.columns[splits[0]]))
+        if "" in names:
+            raise UserError(f"{rows.locate(names.index(''))}: no image in {self.names[image]}")
+        _refuse_stray_text(rows)
+        return rows
+
+    def chosen(self, name: str | None, needed: bool = True) -> list[int]:
+        wanted = (name or "").casefold(), f"column {name}"
+        found = [n for n in range(len(self.columns)) if self.names[n].casefold() in wanted]
+        if name and needed and not found:
+            raise UserError(f"{self.path} has no column {name}, only: {self.listed()}")
+        return found[:1]
+
+    def image_columns(self, among: Sequence[int]) -> list[int]:
+        """Numbers may match the names of images by chance, so file names go before them."""
+
+        def rank(n: int) -> tuple[bool, bool, bool]:
+            cells = self.columns[n][:LOOKED_AT]
+            found = {cell for cell in cells if cell and self.is_image(as_path(cell))}
+            whole = any(cell.lower().endswith(SUFFIXES) for cell in found)
+            return whole or 2 * len(found) > len(cells), whole, any("/" in it for it in found)
+
+        ranks = {n: rank(n) for n in among}
+        return [n for n in among if ranks[n][0] and ranks[n] == max(ranks.values())]
+
+    def label_columns(self, among: list[int]) -> list[int]:
+        usual = [n for n in among if _LABEL_HEADING.fullmatch(self.names[n])]
+        counts = {n: len(set(self.columns[n])) for n in among}
+        found = usual or [n for n in among if 1 < counts[n] < len(self.lines)] or among
+        # A class's number and its name say the same, and the name says it better.
+        together = set(zip(*(self.columns[n] for n in found), strict=True))
+        if found and all(counts[n] == len(together) for n in found):
+            return [min(found, key=lambda n: is_number(self.columns[n][0]))]
+        return found
+
+    def only(self, found: list[int], setting: str, meaning: str) -> int:
+        if len(found) > 1:
+            raise UserError(
+                f"{self.path}: can't tell which column {meaning}. It has: {self.listed()}. "
+                f"Say which, as in -o 'Global.{setting}={self.names[found[0]]}'."
+            )
+        return found[0]
+
+    def listed(self) -> str:
+        return ", ".join(self.names[: len(self.columns)])[:1000]
+
+
+def read_class_names(path: Path) -> dict[int, str]:
+    """A line `number name` for each class, or `name number`, or the names alone in order."""
+    lines = list(numbered_lines(path))
+    for form in (r"(?P<n>\d{1,9})[\s,:]+(?P<name>.+)", r"(?P<name>.+?)[\s,:]+(?P<n>\d{1,9})"):
+        found = [match for _, line in lines if (match := re.fullmatch(form, line))]
+        if len(found) == len(lines) and 0 in (names := {int(it["n"]): it["name"] for it in found}):
+            break
+    else:
+        names = dict(enumerate(line for _, line in lines))
+    if len(set(names.values())) < len(lines):
+        raise UserError(f"{path} gives a number or a name to two classes")
+    return {number: tidy(_unquoted(name)) for number, name in names.items()}

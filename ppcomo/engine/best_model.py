@@ -1,0 +1,55 @@
+"""Scoring a run's `best_model` on other images than those that picked it."""
+
+import json
+import logging
+from contextlib import suppress
+from typing import Any
+
+from ppcomo.backends import create_backend
+from ppcomo.data.batches import Batches
+from ppcomo.data.identity import content_fingerprint
+from ppcomo.engine.evaluation import evaluate
+from ppcomo.engine.inputs import TrainingInputs, evaluation_batches
+from ppcomo.engine.metrics import Tally
+from ppcomo.engine.reporting import figures
+from ppcomo.files import write_text
+from ppcomo.weights.formats import WeightsFile, read_weights
+from ppcomo.weights.loading import load_file
+
+log = logging.getLogger(__name__)
+
+
+def _best_model(inputs: TrainingInputs) -> WeightsFile | None:
+    path = inputs.config.output_dir / "best_model.pdparams"
+    return inputs.team.from_leader(lambda: read_weights(path) if path.exists() else None)
+
+
+def _score(inputs: TrainingInputs, file: WeightsFile, batches: Batches) -> Tally:
+    backend = create_backend(inputs.config)
+    load_file(backend.model, file)
+    return evaluate(backend.predict, batches, inputs.config)
+
+
+def score_best_model(inputs: TrainingInputs, batches: Batches) -> Tally | None:
+    file = _best_model(inputs)
+    return _score(inputs, file, batches) if file else None
+
+
+def final_test(inputs: TrainingInputs) -> dict[str, Any]:
+    """The scores on test images that were kept apart. `test.json` sees that they are taken once."""
+    config, splits, path = inputs.config, inputs.splits, inputs.config.output_dir / "test.json"
+    if not (splits.val and splits.test and (file := _best_model(inputs))):
+        return {}
+
+    def stored() -> Any:
+        with suppress(OSError, ValueError):
+            return json.loads(path.read_bytes())
+
+    of = {"checkpoint": file.record.checkpoint, "pictures": content_fingerprint(splits.test)}
+    scores = inputs.team.from_leader(stored)
+    if not isinstance(scores, dict) or scores.pop("of", None) != of:
+        scores = _score(inputs, file, evaluation_batches(config, splits.test, inputs.team)).scores()
+        inputs.team.from_leader(lambda: write_text(path, json.dumps(scores | {"of": of}) + "\n"))
+    shares = {name: value for name, value in scores.items() if name != "images"}
+    log.info("[Test] best_model on the %d test images: %s", scores["images"], figures(shares))
+    return {f"test_{name}": value for name, value in scores.items()}

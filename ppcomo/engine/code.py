@@ -1,0 +1,53 @@
+"""The user's own code that a run depends on. A run of other code is another run."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ppcomo import user_code
+from ppcomo.config import Config
+from ppcomo.models import MODELS
+
+OPERATOR = Path(user_code.__file__).parent / "arch/como.py"
+"""The file of ours that researchers edit in place."""
+OPERATOR_AS_SHIPPED = "356b0cf8f2b3047b"
+_NETWORK_PACKAGES = ("ppcomo.arch", "ppcomo.torch_arch", "ppcomo.blueprints")
+
+
+def code_of(config: Config) -> dict[str, str]:
+    """Each file's digest, by its name. An imported file that the run doesn't use is left out."""
+    code: dict[str, str] = {}
+    if user_code.sources:
+        used = {MODELS[config.Arch.name].make.__module__, *_components(config), *_patches()}
+        for modules in user_code.sources.values():
+            code |= dict(modules.values()) if used & modules.keys() else {}
+    is_como = config.Arch.name.endswith("_COMO")
+    if is_como and (digest := user_code.digest(OPERATOR)) != OPERATOR_AS_SHIPPED:
+        code["arch/como.py"] = digest
+    return code
+
+
+def changed_code(before: dict[str, str], config: Config) -> list[str]:
+    """The files that differ from those that a run stored."""
+    now = code_of(config)
+    differing = set(before.values()) ^ set(now.values())
+    return sorted({name for name, it in [*before.items(), *now.items()] if it in differing})
+
+
+def _components(value: object) -> Iterator[str]:
+    """The modules that define the config's sections and components."""
+    if isinstance(value, BaseModel):
+        yield type(value).__module__
+        value = [item for _, item in value]
+    for item in value if isinstance(value, list) else ():
+        yield from _components(item)
+
+
+def _patches() -> Iterator[str]:
+    """The modules that define what the networks' modules and classes now hold."""
+    for name, module in list(sys.modules.items()):
+        for member in vars(module).values() if name.startswith(_NETWORK_PACKAGES) else ():
+            inner = vars(member).values() if isinstance(member, type) else ()
+            yield from (str(getattr(it, "__module__", "")) for it in (member, *inner))
