@@ -84,8 +84,9 @@ class Published(Source):
             if (folder / name).is_file():
                 return folder / name
         if self.image_root or not self.download:
+            addresses = " or ".join(piece.download.addresses)
             raise UserError(
-                f"{self.name} is not in {root}. Fetch {piece.download.url} and put it in "
+                f"{self.name} is not in {root}. Fetch {addresses} and put it in "
                 f"{self.image_root or data_dir}."
             )
         return piece.download.fetch(data_dir)

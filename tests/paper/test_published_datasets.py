@@ -150,6 +150,22 @@ def test_a_damaged_list_is_named(config, file, content, message, data):
         splits(config, data)
 
 
+def test_mit_indoors_is_read_from_its_unzipped_kaggle_copy(data):
+    write_miniature("mit_indoors", data)
+    expected = splits("mit_indoors", data)[0].images
+    (data / "indoorCVPR_09.tar").unlink()
+    for inner in (data / "indoorCVPR_09").glob("*.txt"):
+        inner.replace(data / inner.name)
+    assert splits("mit_indoors", data, download=False)[0].images == expected
+
+
+@pytest.mark.parametrize("config", ["mit_indoors", "stanford_dogs"])
+def test_an_unreliable_host_has_a_mirror_with_a_checksum(config, cli):
+    assert source(config).pieces[0].download.checksum
+    result = cli("train", "-c", config, o={"DataLoader.Train.dataset.download": False})
+    result.refused(" or https://web.archive.org/web/")
+
+
 def test_absent_data_is_refused_with_what_to_fetch(cli, data):
     result = cli("train", "-c", "cub200", o={"DataLoader.Train.dataset.download": False})
     result.refused("CUB_200_2011.tgz", data)
@@ -162,6 +178,10 @@ def test_a_failed_download_leaves_nothing_and_can_be_repeated(fault, publish, da
     if fault == "cut short":  # Where no checksum would catch it.
         config, name = ("mit_indoors", "indoorCVPR_09.tar")
     served = publish(config, cut_short=[name] * (fault == "cut short"))
+    if fault == "cut short":
+        reader = type(source(config))
+        first, *lists = reader.pieces
+        reader.pieces = [replace(first, download=Download(first.download.url, None)), *lists]
     served[name] = {"checksum": b"other bytes", "absent": None}.get(fault, served[name])
     with pytest.raises(UserError, match="could not download"):
         splits(config, data)

@@ -7,17 +7,21 @@ from ppcomo.data.published import Piece, Published, by_class_folder, class_of, l
 from ppcomo.data.source import SOURCES, Dataset
 from ppcomo.errors import UserError
 
-ARCHIVE = "http://groups.csail.mit.edu/vision/LabelMe/NewImages/indoorCVPR_09.tar"
+ARCHIVE = Download(
+    "http://groups.csail.mit.edu/vision/LabelMe/NewImages/indoorCVPR_09.tar",
+    "sha1:0b252516e746ba428b96af408d2e8162d9b08ac5",  # As vipy checks it; MIT publishes none.
+    snapshot="20210422054918",
+)
 TRAIN, TEST = "TrainImages.txt", "TestImages.txt"
 
 
 @SOURCES.register
 class MitIndoors(Published):
     folder = "indoorCVPR_09"
-    pieces = (  # No checksums are published.
-        Piece(Download(ARCHIVE, None), gives=["Images"]),
-        Piece(Download(f"http://web.mit.edu/torralba/www/{TRAIN}", None), gives=[TRAIN]),
-        Piece(Download(f"http://web.mit.edu/torralba/www/{TEST}", None), gives=[TEST]),
+    pieces = (
+        Piece(ARCHIVE, gives=["Images"]),
+        Piece(Download(f"https://web.mit.edu/torralba/www/{TRAIN}", None), gives=[TRAIN]),
+        Piece(Download(f"https://web.mit.edu/torralba/www/{TEST}", None), gives=[TEST]),
     )
 
     def read_split(self, root: Path, train: bool) -> Dataset:

@@ -18,6 +18,7 @@ class StanfordDogs(Published):
             Download(
                 f"{SITE}/images.tar",
                 "sha256:a443fc2f9a851aa1a7b8e4fa4af94b8459fce2c9f5a2f4dd4669cf9673a4ec58",
+                snapshot="20250724000413",
             ),
             gives=["Images"],
         ),
@@ -25,6 +26,7 @@ class StanfordDogs(Published):
             Download(
                 f"{SITE}/lists.tar",
                 "sha256:34b47cacd9a98b5d150e084f24d29391c084c55272295ec65c85651bc35f4d6c",
+                snapshot="20241221112710",
             ),
             gives=["train_list.mat", "test_list.mat"],
         ),
