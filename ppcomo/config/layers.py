@@ -1,6 +1,8 @@
 """A config's layers: the files named by `_base_`, the file itself, then `-o` overrides."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,10 @@ Tree = dict[str, Any]
 
 MAX_FILES = 32
 _PATH_KEYS = ("_dir", "_root", "_path", "_file", "_imgs", "pretrained_model", "checkpoints")
+_TEXT_KEYS = ("delimiter", "_column", "_name", ".title", ".layer")
+_DEFAULTS = ("", "None", "null")
+_ONE_SIGN = re.compile(r"[^\w\[{~]|\\t")
+"""Text under any key, so that a user's own component can have a separator too."""
 
 
 def shipped_folder() -> Path:
@@ -88,12 +94,24 @@ def apply_overrides(tree: Tree, overrides: Iterable[str]) -> None:
 
 
 def parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = (piece.strip() for piece in override.partition("="))
+    key, equals, typed = override.partition("=")
+    key, text = key.strip(), typed.strip()
     if not equals or "" in key.split(".") or key.count(".") > MAX_DEPTH:
         raise UserError(f"-o {override}: write an override as Key.path=value")
-    if key.endswith(_PATH_KEYS) and text not in ("", "None", "null"):
-        return key, text  # A path such as `runs/#1` or `0.10` is not YAML.
+    if key.endswith(_PATH_KEYS):  # A path such as `runs/#1` or `0.10` is not YAML.
+        return key, None if text in _DEFAULTS else text
+    text = text or typed  # A space or a tab is a value too.
+    if key.endswith(_TEXT_KEYS) or _ONE_SIGN.fullmatch(text):
+        return key, None if text in _DEFAULTS else _as_typed(text)
     return key, parse_yaml(text, f"-o {key}")
+
+
+def _as_typed(text: str) -> str:
+    """Only quotes around the whole are YAML. `\\t` is a tab, which is hard to type in a shell."""
+    if text[0] == text[-1] in "\"'":
+        with suppress(UserError):
+            text = str(parse_yaml(text, text))
+    return "\t" if text == "\\t" else text
 
 
 def set_key(tree: Tree, key: str, value: Any) -> None:
