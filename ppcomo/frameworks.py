@@ -2,6 +2,9 @@
 
 import importlib
 import importlib.util
+import platform
+import sys
+from contextlib import suppress
 from typing import Any, Literal, Protocol, cast
 
 from ppcomo.errors import UserError, suggest
@@ -33,6 +36,27 @@ def require(name: str) -> None:
         raise UserError(f"{name} is not a backend. {suggest(name, PACKAGES)}")
     if not is_installed(name):
         raise UserError(f"{_INSTALL[name]}.")
+    if platform.system() == "Windows":
+        _load_torch_first(needed=name == "torch")
+
+
+def _load_torch_first(needed: bool) -> None:
+    """On Windows, PyTorch's DLLs fail to load once Paddle's are in the process."""
+    from importlib import metadata
+
+    if "paddle" not in sys.modules:
+        # Paddle's GPU build fails after PyTorch in its turn, so it comes second only of need.
+        if not needed and not any(metadata.distributions(name="paddlepaddle-gpu")):
+            with suppress(ImportError, OSError):
+                importlib.import_module("torch")
+    elif needed:
+        try:
+            importlib.import_module("torch")
+        except OSError as error:
+            raise UserError(
+                f"on Windows, PyTorch can't be loaded after Paddle ({error}). In your own code, "
+                "import torch first. Weights in .pdparams or .safetensors need no PyTorch."
+            ) from None
 
 
 def framework(name: str) -> Framework:

@@ -6,6 +6,7 @@ Each is a process of its own, so a crash or a lack of memory ends only that one.
 import json
 import logging
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,9 @@ from ppcomo.experiments.plan import Data, Job
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.1
+# On Windows SIGTERM kills at once. Ctrl-Break can be handled, and goes to a whole process group.
+_STOP_SIGNAL = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM)
+_OWN_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 
 
 @dataclass(frozen=True)
@@ -85,12 +89,13 @@ def train_apart(config: Config, must_stop: Callable[[], bool]) -> Exit:
             stderr=subprocess.PIPE,
             env=environment,
             errors="replace",
+            creationflags=_OWN_GROUP,
         ) as child:
             relay = Thread(target=_relay, args=(child.stderr, last_lines, must_stop))
             relay.start()
             while child.poll() is None and not must_stop():
                 time.sleep(POLL_SECONDS)
-            child.terminate()
+            child.send_signal(_STOP_SIGNAL)
             relay.join()
     return Exit(child.returncode, _cause(child.returncode, last_lines))
 

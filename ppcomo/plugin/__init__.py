@@ -9,6 +9,7 @@ from typing import Any
 
 from ppcomo.config.paddleclas import NO_WEIGHTS, without_neutral
 from ppcomo.errors import UserError
+from ppcomo.frameworks import require
 from ppcomo.models import build_model, list_models
 
 __all__ = ["register"]
@@ -31,6 +32,7 @@ def register(package: str | None = None) -> list[str]:
             "PaddleClas can't be imported. Put a checkout of it on PYTHONPATH, or install the "
             "paddleclas wheel as docs/paddleclas.md says."
         )
+    require("paddle")
     from ppcomo.plugin.backbone import check_weights_of
 
     registered = set()

@@ -41,8 +41,9 @@ class Wait(BatchTransform):
     def __call__(self, images, targets, random):
         calls.append(1)
         if len(calls) == 9 and Path("hold").exists():
-            heard, handler = [], signal.getsignal(signal.SIGTERM)
-            signal.signal(signal.SIGTERM, lambda *given: heard.append(handler(*given)))
+            number = getattr(signal, "SIGBREAK", signal.SIGTERM)
+            heard, handler = [], signal.getsignal(number)
+            signal.signal(number, lambda *given: heard.append(handler(*given)))
             Path("waiting").touch()
             while not heard:
                 time.sleep(0.01)
@@ -50,6 +51,22 @@ class Wait(BatchTransform):
 
 calls = []
 '''
+LIKE_WINDOWS = """
+import signal, subprocess
+signal.SIGBREAK = signal.CTRL_BREAK_EVENT = signal.SIGUSR1
+subprocess.CREATE_NEW_PROCESS_GROUP = 0x200
+
+class Popen(subprocess.Popen):
+    def __init__(self, *arguments, creationflags=0, **options):
+        self.own_group = creationflags == 0x200
+        super().__init__(*arguments, **options)
+
+    def send_signal(self, number):
+        gentle = number == signal.CTRL_BREAK_EVENT and self.own_group
+        super().send_signal(number if gentle else signal.SIGKILL)
+
+subprocess.Popen = Popen
+"""
 QUEUE = f"""
 runs:
   - configs: '{TINY}'
@@ -80,7 +97,10 @@ def start(folders, tmp_path):
     return start
 
 
-def test_stopped_in_mid_epoch_then_continued_past_a_crash(start):
+@pytest.mark.parametrize("system", ["", LIKE_WINDOWS], ids=["posix", "like Windows"])
+def test_stopped_in_mid_epoch_then_continued_past_a_crash(start, system):
+    with Path("sitecustomize.py").open("a") as file:
+        file.write(system)
     Path("hold").touch()
     first = start("reproduce", "queue.yaml", "--time-limit", "1d")
     while not Path("waiting").exists():
