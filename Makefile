@@ -1,5 +1,10 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 DIGITS := -c configs/quick_start/digits.yaml
 TRAINED := $(DIGITS) -o Global.pretrained_model=output/digits/latest
 EXPORTED := output/digits/inference
@@ -33,23 +38,29 @@ test: lint $(OLD_PADDLE)
 test-all: SELECT := -m "not release"
 test-all: test
 
+# With BACKEND=torch or BACKEND=paddle: that one, in the Python at hand, installing nothing.
+ifdef BACKEND
+test-gpu:
+	$(PYTHON) -m pytest tests/core/test_gpu.py --gpu=$(BACKEND)
+else
 test-gpu: .venv/installed-for-tests
-	$(BIN)/pytest tests/core/test_gpu.py
+	$(BIN)/pytest tests/core/test_gpu.py --gpu=paddle --gpu=torch
+endif
 
 test-release: .venv/installed-for-tests
 	$(BIN)/pytest -m release tests/core/test_release.py
 
-$(BIN)/python:
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml setup.py | $(BIN)/python
+.venv/installed: pyproject.toml setup.py | .venv/pyvenv.cfg
 	$(BIN)/python tools/install.py
 	touch $@
 
-.venv/installed-for-tests: pyproject.toml setup.py | $(BIN)/python
+.venv/installed-for-tests: pyproject.toml setup.py | .venv/pyvenv.cfg
 	$(BIN)/python tools/install.py test deploy
 	$(BIN)/pip install --quiet --no-deps paddleclas==2.6.0
 	touch $@ .venv/installed
 
-$(OLD_PADDLE): | $(BIN)/python
+$(OLD_PADDLE): | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --no-deps --target $@ paddlepaddle==2.6.2 astor decorator

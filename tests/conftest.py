@@ -8,12 +8,18 @@ from helpers import ROOT, TINY, Result, write_folders
 from hypothesis import settings
 
 from ppcomo.cli import main
+from ppcomo.frameworks import PACKAGES
 from ppcomo.process import thread_count
 
 thread_count()  # Before a test module imports Paddle, which sets OMP_NUM_THREADS.
 os.environ.setdefault("PPCOMO_KERNEL_CACHE", str(ROOT / ".pytest_cache/kernels"))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    meaning = "test_gpu.py tests this backend, and fails rather than skips if it finds no GPU"
+    parser.addoption("--gpu", action="append", default=[], choices=list(PACKAGES), help=meaning)
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+OWN_BUILD = "For Paddle 3 on a GPU, see docs/getting-started.md"
 GPU_SELF_TEST = """
 import paddle
 from ppcomo import COMO
@@ -25,8 +26,8 @@ def pip(*arguments: str, check: bool = True) -> bool:
     return subprocess.run(command, check=check).returncode == 0
 
 
-def install(extras: list[str], *, check: bool = True) -> bool:
-    return pip("install", "--editable", f"{ROOT}[{','.join(extras)}]", check=check)
+def install(extras: list[str], *pins: str, check: bool = True) -> bool:
+    return pip("install", "--editable", f"{ROOT}[{','.join(extras)}]", *pins, check=check)
 
 
 def output_of(*command: str) -> tuple[bool, str]:
@@ -37,29 +38,54 @@ def output_of(*command: str) -> tuple[bool, str]:
     return done.returncode == 0, done.stdout + done.stderr
 
 
+def version_of(distribution: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=distribution)), None)
+
+
 def remove(distribution: str) -> None:
     """The two builds install the same module, so one must go before the other comes."""
-    if any(metadata.distributions(name=distribution)):
+    if version_of(distribution):
         pip("uninstall", "--yes", distribution)
 
 
+def self_test_failure() -> str | None:
+    passed, output = output_of(sys.executable, "-c", GPU_SELF_TEST)
+    return None if passed else output.strip().rpartition("\n")[2] or "it crashed"
+
+
 def why_not_gpu(extras: list[str]) -> str | None:
-    """Try the GPU build, and say what stands against it."""
+    """Try PyPI's GPU build, and say what stands against it."""
     if not shutil.which("nvidia-smi") or "GPU 0" not in output_of("nvidia-smi", "-L")[1]:
         return "there is no NVIDIA GPU"
+    if sys.version_info >= (3, 13):
+        return f"PyPI has no paddlepaddle-gpu for Python 3.13 or later. {OWN_BUILD}"
     remove("paddlepaddle")
     if not install(["gpu", *extras], check=False):
-        return "paddlepaddle-gpu could not be installed"
-    passed, output = output_of(sys.executable, "-c", GPU_SELF_TEST)
-    if passed:
-        return None
-    last_line = output.strip().rpartition("\n")[2]
-    return f"paddlepaddle-gpu failed its self-test ({last_line})"
+        return f"paddlepaddle-gpu could not be installed. {OWN_BUILD}"
+    if failure := self_test_failure():
+        return (
+            "PyPI's paddlepaddle-gpu, which needs CUDA 11.8 and cuDNN 8.6, failed its self-test "
+            f"({failure}). {OWN_BUILD}"
+        )
+    return None
+
+
+def keep_gpu_build(version: str, extras: list[str]) -> None:
+    """It may be from another index, or for a GPU that only a cluster's other nodes have."""
+    install(["gpu", *extras], f"paddlepaddle-gpu=={version}")
+    print(f"Keeping paddlepaddle-gpu {version}, which was installed already.")
+    if failure := self_test_failure():
+        print(
+            f"It failed its self-test on the GPU ({failure}). For the CPU build instead, "
+            "uninstall it and run tools/install.py again."
+        )
 
 
 def main(extras: list[str]) -> None:
     print("Installing ppcomo and what it needs; the first time takes a few minutes.", flush=True)
-    if reason := why_not_gpu(extras):
+    if version := version_of("paddlepaddle-gpu"):
+        keep_gpu_build(version, extras)
+    elif reason := why_not_gpu(extras):
         remove("paddlepaddle-gpu")
         install(["cpu", *extras])
         print(f"Using paddlepaddle, the CPU build: {reason}.")

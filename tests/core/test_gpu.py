@@ -1,4 +1,4 @@
-"""`make test-gpu`: each backend that finds a GPU must do there what it does on the CPU."""
+"""`make test-gpu`: a backend must do on the GPU what it does on the CPU."""
 
 import numpy as np
 import pytest
@@ -6,13 +6,20 @@ from helpers import TINY
 
 from ppcomo.backends import backend_class, create_backend
 from ppcomo.config import load_config
-from ppcomo.frameworks import framework_of
+from ppcomo.frameworks import PACKAGES, framework_of, is_installed
 
 
-@pytest.fixture(params=["paddle", "torch"])
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("on_gpu", metafunc.config.getoption("gpu") or PACKAGES, indirect=True)
+
+
+@pytest.fixture
 def on_gpu(request):
+    give_up = pytest.fail if request.config.getoption("gpu") else pytest.skip
+    if not is_installed(request.param):
+        give_up(f"{request.param} is not installed")
     if not backend_class(request.param).has_gpu():
-        pytest.skip(f"{request.param} finds no GPU")
+        give_up(f"{request.param} finds no GPU")
     return {"Global.backend": request.param, "Global.device": "gpu"}
 
 
@@ -39,6 +46,6 @@ def test_a_run_learns_resumes_and_is_scored_on_the_cpu(cli, on_gpu, amp):
     cli("train", "-c", "digits", o=settings | {"Global.epochs": 4}).ok()
     last = cli("train", "-c", "digits", o=settings).json()
     on_cpu = {"Global.device": "cpu", "Global.pretrained_model": "output/digits/latest"}
-    found = cli("eval", "-c", "digits", o=on_cpu).json()
+    found = cli("eval", "-c", "digits", o=on_gpu | on_cpu).json()
     assert last["eval_top1"] >= 0.97
     assert found["top1"] == pytest.approx(last["eval_top1"], abs=0.01)
