@@ -58,7 +58,7 @@ def _is_package(name: str) -> bool:
 
 def _factory(name: str, arch: ModuleType) -> Callable[..., Any]:
     def make(pretrained: bool | str | None = False, **given: Any) -> Any:
-        from ppcomo.plugin.backbone import as_backbone
+        from ppcomo.plugin.backbone import as_backbone, check_stem
 
         settings, training = _engine_settings(arch)
         replaced_later = bool(settings.get("pretrained_model"))
@@ -66,12 +66,15 @@ def _factory(name: str, arch: ModuleType) -> Callable[..., Any]:
             raise UserError(f"{name}: `pretrained: True` {NO_WEIGHTS}")
         options = {k: v for k, v in without_neutral(given).items() if k not in _FOR_THE_ENGINE}
         surgery = {key: options.pop(key, None) for key in _FOR_THESEUS}
+        stem_is_implied = not (options.get("stem") or options.get("image_size"))
         if shape := settings.get("image_shape"):
             options.setdefault("image_size", max(shape[1:]))
         model = as_backbone(build_model(name, **options), arch.TheseusLayer, training=training)
         model.init_net(
             [stage for stage in model._sub_layers if stage.startswith("stage")], **surgery
         )
+        if stem_is_implied and settings and training and not settings.get("checkpoints"):
+            check_stem(model)
         if pretrained and pretrained is not True:
             model.load_pretrained(pretrained, as_a_start=training or replaced_later)
         return model

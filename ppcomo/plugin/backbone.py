@@ -11,7 +11,9 @@ import numpy as np
 from paddle import Tensor, nn
 
 from ppcomo.arch.folding import fold_batch_norms
+from ppcomo.blueprints.options import PlainOptions
 from ppcomo.errors import UserError, suggest
+from ppcomo.models import network_of
 from ppcomo.weights.foreign import under_our_names
 from ppcomo.weights.formats import WeightsFile, read_weights
 from ppcomo.weights.layout import Arrays
@@ -82,6 +84,27 @@ class Backbone(nn.Layer):
 
 def _detached(layer: nn.Layer, inputs: Any, output: Tensor) -> Tensor:
     return output.detach()
+
+
+def check_stem(model: nn.Layer) -> None:
+    """PaddleClas reads `Global.image_shape` only to export, so it may not be the images' size."""
+    stem, checked = (network_of(model) or {}).get("stem"), False
+
+    def check(layer: nn.Layer, inputs: Any) -> None:
+        nonlocal checked
+        if checked or not layer.training:
+            return
+        height, width = inputs[0].shape[2:]
+        if PlainOptions(image_size=max(height, width)).identity()["stem"] != stem:
+            raise UserError(
+                f"the training images have {width} x {height} pixels, but Global.image_shape gave "
+                f"the network the {stem} stem. Add -o 'Global.image_shape=[3,{height},{width}]', "
+                f"or -o Arch.stem={stem} to keep that stem."
+            )
+        checked = True  # Later batches may have other sizes on purpose.
+
+    if stem:
+        model.register_forward_pre_hook(check)
 
 
 def _set_checked_state(model: nn.Layer, state_dict: Any, use_structured_name: bool = True) -> Any:
