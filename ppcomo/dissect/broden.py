@@ -166,7 +166,13 @@ def _read_index(folder: Path, concepts: list[Concept], categories: set[str]) -> 
     if not (columns := [name for name in sheet.header if name in categories]):
         raise UserError(f"{path}, line 1: the header names no category, such as object or color")
     if unknown := set(sheet.header) - {"", "image", "split", *_SIZE_COLUMNS, *columns}:
-        log.warning("%s: left out, as no category: %s", path, ", ".join(sorted(unknown)))
+        left_out = ", ".join(sorted(unknown))
+        if lacking := {concept.category for concept in concepts} - set(columns):
+            raise UserError(
+                f"{path}, line 1: no column has label.csv's category {min(lacking)}, and these "
+                f"columns are no category: {left_out}. Rename or delete them."
+            )
+        log.info("%s: left out, as no category: %s", path, left_out)
     for line, row in sheet.rows():
         try:
             items = [item for column in columns for item in _items(row[column])]

@@ -90,6 +90,10 @@ def test_a_flood_of_problems_is_cut_short(concepts):
     [
         ("", "no column image, sh, sw"),
         ("image,sh,sw,objects\n", "names no category"),
+        (
+            "image,sh,sw,object,colour\n",
+            "category color, and these columns are no category: colour",
+        ),
         ("image,sh,sw,object,object\n", "object twice"),
         ("image,sh,sw,object\n", "lists no images"),
     ],
@@ -97,6 +101,12 @@ def test_a_flood_of_problems_is_cut_short(concepts):
 def test_a_useless_index_is_refused(concepts, text, words):
     (concepts / "index.csv").write_text(text)
     assert words in refusal(concepts)
+
+
+def test_a_column_of_notes_changes_nothing(concepts):
+    expected = content(concepts)
+    write_rows(concepts / "index.csv", [[*it, "notes"] for it in read_rows(concepts / "index.csv")])
+    assert content(concepts) == expected
 
 
 def test_another_folder_is_refused(tmp_path):
@@ -120,6 +130,7 @@ def test_files_from_a_spreadsheet_read_as_clean_ones(tmp_path, delimiter):
 def test_a_mask_means_the_same_in_any_mode(concepts, mode):
     clean, path = content(concepts), concepts / "images/all/0_object0.png"
     with Image.open(path) as mask:
-        forms = {"P": mask.quantize(4), "RGBA": mask.convert("RGBA")}
+        forms = {"P": Image.frombytes("P", (2, 2), bytes(range(4))), "RGBA": mask.convert("RGBA")}
+        forms["P"].putpalette(mask.tobytes())  # `quantize` may merge such near colours.
     forms.get(mode, Image.fromarray(MASK.astype("u2"))).save(path)
     assert content(concepts) == clean
