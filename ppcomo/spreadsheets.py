@@ -15,7 +15,9 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     """Text that a spreadsheet would run as a formula gets a leading apostrophe. None is empty."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_inert, row) for row in chain([header], rows))
-    write_text(path, text.getvalue())
+    content = text.getvalue()
+    # Excel takes a file for UTF-8 only by this mark. ASCII needs none, and scripts trip over it.
+    write_text(path, content if content.isascii() else f"\N{BYTE ORDER MARK}{content}")
 
 
 def _inert(cell: object) -> object:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -17,7 +16,8 @@ from ppcomo.dissect.galleries import Picture, Strip
 from ppcomo.dissect.scoring import Scores, Unit
 from ppcomo.files import write_whole
 from ppcomo.pages import write_page
-from ppcomo.pages.charts import STYLE, to_svg
+from ppcomo.pages.charts import chart_style, to_svg
+from ppcomo.pages.fonts import legible
 from ppcomo.spreadsheets import write_csv
 
 log = logging.getLogger(__name__)
@@ -59,15 +59,15 @@ def _section(title: str, findings: Sequence[Findings]) -> Section:
 
 def concept_bars(networks: Mapping[str, Scores]) -> bytes:
     counts = [scores.concepts_by_category() for scores in networks.values()]
-    with matplotlib.rc_context(STYLE):
+    with chart_style([*networks, *counts[0]]):
         figure = Figure((9, 3.6), layout="constrained")
         axes = figure.add_subplot(ylabel="distinct concepts detected")
         names, width = [*counts[0], "all"], 0.8 / len(counts)
         for place, (label, found) in enumerate(zip(networks, counts, strict=True)):
             middles = np.arange(len(names)) - 0.4 + (place + 0.5) * width
             heights = [*found.values(), sum(found.values())]
-            axes.bar_label(axes.bar(middles, heights, width, label=label), size=8)
-        axes.set_xticks(range(len(names)), names)
+            axes.bar_label(axes.bar(middles, heights, width, label=legible(label)), size=8)
+        axes.set_xticks(range(len(names)), list(map(legible, names)))
         axes.set_ylim(0, 1.1 * max(1, *(sum(found.values()) for found in counts)))
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
         axes.xaxis.grid(False)

@@ -1,9 +1,11 @@
 """An evaluation in detail: each image's prediction, each class's scores, and the confusions."""
 
 import logging
-import warnings
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
+from typing import TYPE_CHECKING
+from unicodedata import east_asian_width
 
 import numpy as np
 
@@ -12,9 +14,14 @@ from ppcomo.engine.losses import log_softmax
 from ppcomo.files import write_whole
 from ppcomo.spreadsheets import write_csv
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 log = logging.getLogger(__name__)
 MAX_NAMED_CLASSES, MAX_COUNTED_CLASSES, MAX_DRAWN_CLASSES = 260, 25, 1000
 """In the picture: up to which it names the classes, prints the counts, and has a row for each."""
+MAX_NAME_WIDTH = 30
+"""In Latin letters. A Chinese character takes the room of two."""
 
 
 class Predictions:
@@ -75,29 +82,45 @@ def _class_rows(
 def _draw_confusions(
     labels: np.ndarray, predicted: np.ndarray, names: list[str], path: Path
 ) -> None:
+    from ppcomo.pages.charts import chart_style
+    from ppcomo.pages.fonts import legible
+
+    named = names if len(names) <= MAX_NAMED_CLASSES else []
+    with chart_style(named), write_whole(path) as file:
+        ticks = [_shortened(legible(name, f"class {n}")) for n, name in enumerate(named)]
+        _confusion_matrix(labels, predicted, len(names), ticks).savefig(file, format="png", dpi=110)
+
+
+def _shortened(name: str) -> str:
+    widths = accumulate(1 + (east_asian_width(it) in ("W", "F")) for it in name)
+    fitting = sum(width <= MAX_NAME_WIDTH for width in widths)
+    return name if fitting == len(name) else f"{name[: fitting - 1]}…"
+
+
+def _confusion_matrix(
+    labels: np.ndarray, predicted: np.ndarray, classes: int, ticks: list[str]
+) -> "Figure":
     from matplotlib.colors import PowerNorm
     from matplotlib.figure import Figure
 
-    classes = len(names)
     edges = (-0.5, classes - 0.5)
     counts, *_ = np.histogram2d(labels, predicted, min(classes, MAX_DRAWN_CLASSES), [edges, edges])
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    side = min(5 + 0.11 * classes, 30) if classes <= MAX_NAMED_CLASSES else 14
+    side = min(5 + 0.11 * classes, 30) if ticks else 14
     figure = Figure((side + 1, side), layout="constrained")
     axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
+    axes.grid(False)
+    axes.spines[:].set_visible(True)
     # The square root lets rare confusions show beside the diagonal.
     norm, extent = PowerNorm(0.5, 0, 1), (*edges, *edges[::-1])
     picture = axes.imshow(shares, "Blues", norm, interpolation="nearest", extent=extent)
     figure.colorbar(picture, shrink=0.6, aspect=40, label="share of the true class")
-    if classes <= MAX_NAMED_CLASSES:
-        short = [name if len(name) <= 30 else f"{name[:29]}…" for name in names]
+    if ticks:
         size = 9 if classes <= MAX_COUNTED_CLASSES else 7
-        axes.set_xticks(range(classes), short, size=size, parse_math=False, rotation=90)
-        axes.set_yticks(range(classes), short, size=size, parse_math=False)
+        axes.set_xticks(range(classes), ticks, size=size, rotation=90)
+        axes.set_yticks(range(classes), ticks, size=size)
     for row, column in np.argwhere(counts) if classes <= MAX_COUNTED_CLASSES else ():
         colour = "white" if shares[row, column] > 0.4 else "black"
         count = f"{counts[row, column]:.0f}"
         axes.text(column, row, count, color=colour, ha="center", va="center", size=8)
-    with write_whole(path) as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(file, format="png", dpi=110)
+    return figure

@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 
 from ppcomo.files import write_text
+from ppcomo.pages.fonts import web_font, with_code_points
 
 
 def write_page(path: Path, template: Path, **values: object) -> None:
@@ -13,7 +14,11 @@ def write_page(path: Path, template: Path, **values: object) -> None:
     loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters["data_uri"] = _data_uri
-    write_text(path, environment.get_template(template.name).render(values))
+    render = environment.get_template(template.name).render
+    page = render(values)
+    if font := web_font(page):
+        page = render(values, web_font=font)
+    write_text(path, with_code_points(page))
 
 
 def _data_uri(content: bytes, mime: str) -> str:

@@ -94,7 +94,7 @@ def write_rows(path, rows, **dialect):
 
 
 def read_rows(path):
-    with Path(path).open(newline="", encoding="utf-8") as file:
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
         return list(csv.reader(file))
 
 

@@ -18,7 +18,7 @@ NAMES = {"blue": "$<b>_\\x$", "green": "=1+1", "red": "红, red"}
 
 
 def read_csv(path):
-    with Path(path).open(encoding="utf-8", newline="") as file:
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 

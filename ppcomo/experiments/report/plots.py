@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean
 
-import matplotlib
 from matplotlib import ticker
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -17,7 +16,8 @@ from matplotlib.transforms import Bbox
 
 from ppcomo.experiments.report.rows import CONFIDENCE, Row
 from ppcomo.experiments.report.sections import Section
-from ppcomo.pages.charts import STYLE, to_svg
+from ppcomo.pages.charts import chart_style, to_svg
+from ppcomo.pages.fonts import legible
 
 WIDTH = 9
 FIXED_COLOURS = {"plain": "#555555", "COMO": "#d55e00"}
@@ -39,7 +39,7 @@ def plots_of(section: Section) -> list[Plot]:
     variants = dict.fromkeys(row.variant for row in section.rows)
     others = [variant for variant in variants if variant not in FIXED_COLOURS]
     colours = FIXED_COLOURS | dict(zip(others, itertools.cycle(OTHER_COLOURS)))
-    with matplotlib.rc_context(STYLE):
+    with chart_style([*section.by_network(), *variants, section.baseline]):
         figures = [
             ("size", "Accuracy against parameters (Fig. 1b).", _size(section, colours)),
             (
@@ -58,8 +58,8 @@ def plots_of(section: Section) -> list[Plot]:
 
 
 def _legend(figure: Figure, rows: Sequence[Row], colours: dict[str, str], *more: Line2D) -> None:
-    variants = dict.fromkeys(row.variant for row in rows)
-    keys = [Line2D([], [], color=colours[it], marker="o", ls="", label=it) for it in variants]
+    shown = {legible(row.variant): colours[row.variant] for row in rows}
+    keys = [Line2D([], [], color=shown[it], marker="o", ls="", label=it) for it in shown]
     figure.legend(handles=[*keys, *more], loc="outside lower center", ncols=4)
 
 
@@ -101,7 +101,7 @@ def _label_points(
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # Or the labels would move the points.
     taken = [Bbox([place - 5, place + 5]) for place in axes.transData.transform(points)]
-    for text, point in labels.items():
+    for text, point in zip(map(legible, labels), labels.values(), strict=True):
         label = axes.annotate(text, point, (0, 0), textcoords="offset points", va="center", size=8)
         for x, y in [*_LABEL_PLACES, _LABEL_PLACES[0]]:
             label.set(position=(x, y), horizontalalignment="left" if x > 0 else "right")
@@ -130,9 +130,10 @@ def _variants(section: Section, colours: dict[str, str]) -> Figure | None:
                 axes.plot(sample.mean, height, "o", color=colour)
         if row.gain and (interval := row.gain.interval):
             gain.plot(interval, [height, height], color=colour, lw=1)
-    accuracy.set_yticks(heights, [f"{row.network}: {row.variant}" for _, row in placed])
+    accuracy.set_yticks(heights, [legible(f"{row.network}: {row.variant}") for _, row in placed])
     accuracy.set(xlabel="top-1 (%)", ylim=(heights[-1] + 0.7, -0.7))
-    gain.set_xlabel(f"gain on {section.baseline}\npoints, with the {CONFIDENCE:.0%} interval")
+    baseline = legible(section.baseline)
+    gain.set_xlabel(f"gain on {baseline}\npoints, with the {CONFIDENCE:.0%} interval")
     gain.axvline(0, color="black", lw=0.8)
     return figure
 
@@ -145,7 +146,7 @@ def _curves(
     lines = math.ceil(len(networks) / columns)
     figure = Figure((WIDTH, 0.6 + lines * (3.2 if columns <= 2 else 2)), layout="constrained")
     for index, (network, rows) in enumerate(networks.items()):
-        axes = figure.add_subplot(lines, columns, index + 1, title=network)
+        axes = figure.add_subplot(lines, columns, index + 1, title=legible(network))
         axes.set_xlabel("epoch" if index >= len(networks) - columns else "")
         axes.set_ylabel("" if index % columns else label)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
