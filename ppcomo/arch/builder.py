@@ -1,12 +1,13 @@
 """Blueprint -> Paddle layers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from paddle import nn
 
 from ppcomo.arch import units
 from ppcomo.arch.como import COMO
 from ppcomo.blueprints import parts
+from ppcomo.errors import UserError
 
 
 def build(part: parts.Part) -> nn.Layer:
@@ -21,7 +22,7 @@ def build(part: parts.Part) -> nn.Layer:
             return nn.ReLU()
         case parts.Dropout(rate):
             return nn.Dropout(rate)
-        case parts.Pool(kind, kernel_size, stride, padding, ceil_mode):
+        case parts.Pool("max" | "avg" as kind, kernel_size, stride, padding, ceil_mode):
             pool = nn.MaxPool2D if kind == "max" else nn.AvgPool2D
             return pool(kernel_size, stride, padding, ceil_mode=ceil_mode)
         case parts.Residual(body, shortcut, relu):
@@ -34,5 +35,7 @@ def build(part: parts.Part) -> nn.Layer:
             return units.Classifier(**vars(part))
         case Mapping():
             return nn.Sequential(*((name, build(child)) for name, child in part.items()))
-        case _:
+        case Iterable() if not isinstance(part, str):
             return nn.Sequential(*map(build, part))
+        case _:
+            raise UserError(f"a blueprint can't hold {part!r}; see ppcomo.blueprints.parts")

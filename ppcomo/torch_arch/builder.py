@@ -1,11 +1,12 @@
 """Blueprint -> PyTorch modules."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
 from ppcomo.blueprints import parts
+from ppcomo.errors import UserError
 from ppcomo.torch_arch import units
 
 
@@ -21,7 +22,7 @@ def build(part: parts.Part) -> nn.Module:
             return nn.ReLU()
         case parts.Dropout(rate):
             return nn.Dropout(rate)
-        case parts.Pool(kind, kernel_size, stride, padding, ceil_mode):
+        case parts.Pool("max" | "avg" as kind, kernel_size, stride, padding, ceil_mode):
             if kind == "max":
                 return nn.MaxPool2d(kernel_size, stride, padding, ceil_mode=ceil_mode)
             return nn.AvgPool2d(kernel_size, stride, padding, ceil_mode, count_include_pad=False)
@@ -35,5 +36,7 @@ def build(part: parts.Part) -> nn.Module:
             return units.Classifier(**vars(part))
         case Mapping():
             return nn.Sequential(OrderedDict((name, build(child)) for name, child in part.items()))
-        case _:
+        case Iterable() if not isinstance(part, str):
             return nn.Sequential(*map(build, part))
+        case _:
+            raise UserError(f"a blueprint can't hold {part!r}; see ppcomo.blueprints.parts")
