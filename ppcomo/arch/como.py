@@ -18,6 +18,8 @@ class COMO(ConvUnit):
     Batch norm treats every channel alone, so the splits are one convolution of
     `splits * out_channels` filters and one batch norm. The filters lie split after split
     (within each group, if there are `groups`). `options` are those of `ConvUnit`.
+
+    Edit it freely: the tuned kernels and the exports notice, and run what is written here.
     """
 
     def __init__(
