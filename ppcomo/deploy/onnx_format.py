@@ -1,9 +1,10 @@
 """Writing an ONNX model.
 
 The layers of `ppcomo.arch` are written directly, with any Paddle and any Python. A model that has
-other layers goes through paddle2onnx, which needs Paddle 3 and a Python before 3.13.
+other or edited layers goes through paddle2onnx, which needs Paddle 3 and a Python before 3.13.
 """
 
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -18,9 +19,12 @@ from paddle import Tensor, nn
 from ppcomo import __version__
 from ppcomo.arch import units
 from ppcomo.arch.como import COMO
+from ppcomo.arch.edits import why_hooked, why_unknown
 from ppcomo.deploy.libraries import require_extra
 from ppcomo.deploy.paddle_format import write_paddle
 from ppcomo.errors import UserError
+
+log = logging.getLogger(__name__)
 
 OPSET = 13
 _PADDLE2ONNX = f"""
@@ -30,7 +34,7 @@ paddle2onnx.export(*sys.argv[1:], opset_version={OPSET}, optimize_tool=None)
 
 
 class _ForeignLayer(Exception):
-    pass
+    """Its message says why the layer can't be written directly."""
 
 
 def to_onnx(model: nn.Layer, image_shape: tuple[int, ...], class_num: int) -> onnx.ModelProto:
@@ -38,8 +42,12 @@ def to_onnx(model: nn.Layer, image_shape: tuple[int, ...], class_num: int) -> on
     graph = _Graph()
     try:
         logits = graph.layer(model, "x")
-    except _ForeignLayer:
-        return _convert(model, image_shape)
+    except _ForeignLayer as cause:
+        log.info("Converting with paddle2onnx, because %s", cause)
+        try:
+            return _convert(model, image_shape)
+        except UserError as error:
+            raise UserError(f"{cause}, so ONNX is written by paddle2onnx: {error}") from None
     graph.nodes.append(helper.make_node("Softmax", [logits], ["probabilities"], axis=1))
     inputs, outputs = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])]
@@ -85,7 +93,9 @@ class _Graph:
         return name
 
     def layer(self, it: nn.Layer, x: str) -> str:
-        kind = type(it)  # Not isinstance: a subclass may compute something else.
+        if reason := why_hooked(it) or why_unknown(it):
+            raise _ForeignLayer(reason)
+        kind = type(it)
         if kind is nn.Sequential:
             for index in range(len(it)):
                 x = self.layer(it[index], x)
@@ -100,21 +110,24 @@ class _Graph:
         if kind is units.Concat:
             return self.node("Concat", *(self.layer(branch, x) for branch in it.branches), axis=1)
         if kind is units.NormUnit:
-            numbers = it.bn.weight, it.bn.bias, it.bn._mean, it.bn._variance
-            return self.relu(self.node("BatchNormalization", x, *numbers, epsilon=it.bn._epsilon))
+            return self.relu(self.norm(it.bn, x))
         if kind is units.Gate:
             hidden = self.relu(self.linear(it.squeeze, self.means(x)))
             gates = self.node("Sigmoid", self.linear(it.excite, hidden))
             return self.node("Mul", x, self.node("Unsqueeze", gates, np.array([2, 3], np.int64)))
         if kind is units.Classifier:
-            return self.linear(it.fc, self.means(x))
+            _require(it.pool, output_size=np.all(np.equal(it.pool._output_size, 1)))
+            return self.linear(it.fc, self.layer(it.dropout, self.means(x)))
         if kind in (nn.MaxPool2D, nn.AvgPool2D):
             return self.pool(it, x)
         if kind is nn.ReLU:
             return self.relu(x)
-        if kind is nn.Dropout and it.mode == "upscale_in_train":
+        if kind is nn.Identity:
             return x
-        raise _ForeignLayer
+        if kind is nn.Dropout:
+            _require(it, mode=it.mode == "upscale_in_train")
+            return x
+        raise _ForeignLayer(f"a {kind.__name__} is outside ppcomo's layers")
 
     def relu(self, x: str, wanted: bool = True) -> str:
         return self.node("Relu", x) if wanted else x
@@ -123,15 +136,21 @@ class _Graph:
         return self.node("Flatten", self.node("GlobalAveragePool", x))
 
     def linear(self, it: nn.Linear, x: str) -> str:
-        return self.node("Gemm", x, it.weight, it.bias)
+        return self.node("Gemm", x, *_weight_and_bias(it))
+
+    def norm(self, it: nn.BatchNorm2D, x: str) -> str:
+        _require(it, weight=it.weight is not None, bias=it.bias is not None)
+        numbers = it.weight, it.bias, it._mean, it._variance
+        return self.node("BatchNormalization", x, *numbers, epsilon=it._epsilon)
 
     def conv(self, it: nn.Conv2D, x: str) -> str:
-        numbers = [it.weight] if it.bias is None else [it.weight, it.bias]
-        window = _window(it._kernel_size, it._stride, it._padding)
-        return self.node("Conv", x, *numbers, group=it._groups, **window)
+        _require(it, padding_mode=it._padding_mode == "zeros", dilation=max(it._dilation) == 1)
+        window = _window(it, it._kernel_size, it._stride, it._padding)
+        return self.node("Conv", x, *_weight_and_bias(it), group=it._groups, **window)
 
     def pool(self, it: nn.Layer, x: str) -> str:
-        window = _window(it.ksize, it.stride or it.ksize, it.padding)
+        _require(it, divisor=not getattr(it, "divisor", None))
+        window = _window(it, it.ksize, it.stride or it.ksize, it.padding)
         window["ceil_mode"] = int(it.ceil_mode)
         if isinstance(it, nn.MaxPool2D):
             return self.node("MaxPool", x, **window)
@@ -150,8 +169,17 @@ class _Graph:
         return self.node("Max", *splits)
 
 
-def _window(size: Any, stride: Any, padding: Any) -> dict[str, Any]:
-    if isinstance(padding, str) or np.size(padding) > 2:
-        raise _ForeignLayer
+def _weight_and_bias(layer: nn.Conv2D | nn.Linear) -> list[Tensor]:
+    return [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+
+
+def _require(layer: nn.Layer, **usual: Any) -> None:
+    for setting, is_usual in usual.items():
+        if not is_usual:
+            raise _ForeignLayer(f"a {type(layer).__name__} has an unusual {setting}")
+
+
+def _window(layer: nn.Layer, size: Any, stride: Any, padding: Any) -> dict[str, Any]:
+    _require(layer, padding=not isinstance(padding, str) and np.size(padding) <= 2)
     size, stride, padding = (np.broadcast_to(it, 2).tolist() for it in (size, stride, padding))
     return {"kernel_shape": size, "strides": stride, "pads": padding * 2}

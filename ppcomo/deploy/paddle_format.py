@@ -1,6 +1,7 @@
 """Writing a Paddle Inference model, as PaddleClas does: a free batch size, the softmax inside."""
 
 import filecmp
+import inspect
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ def write_paddle(model: nn.Layer, image_shape: tuple[int, ...], folder: Path) ->
     """Returns the graph's file and the weights'."""
     network = nn.Sequential(model, nn.Softmax())
     network.eval()
+    _skip_unconvertible_methods(model)
     images = paddle.static.InputSpec([None, *image_shape], "float32", "x")
     try:
         static = paddle.jit.to_static(network, input_spec=[images], full_graph=True)
@@ -54,6 +56,19 @@ def add_paddle2_graph(model: nn.Layer, image_shape: tuple[int, ...], folder: Pat
             graph.replace(folder / graph.name)
             return
     log.warning("Paddle cannot write this model as inference.pdmodel, so it will need Paddle 3")
+
+
+def _skip_unconvertible_methods(model: nn.Layer) -> None:
+    """Paddle rewrites each method's source, which fails for a lambda, and in 2.6 for a closure.
+
+    Both are common as an assigned `forward`, and can be traced as they are.
+    """
+    for kind in {type(layer) for layer in model.sublayers(include_self=True)}:
+        methods = (it for _, it in inspect.getmembers(kind, inspect.isfunction))
+        for method in (it for it in methods if not hasattr(it, "__wrapped__")):
+            closure = set(method.__code__.co_freevars) - {"__class__"}
+            if method.__name__ == "<lambda>" or (closure and paddle.__version__.startswith("2.")):
+                paddle.jit.not_to_static(method)
 
 
 def _remove_call_stacks(graph: Path) -> None:
