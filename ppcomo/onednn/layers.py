@@ -14,6 +14,7 @@ from ppcomo.onednn.buffer import Buffer, view
 from ppcomo.onednn.convolution import Convolution, Epilogue
 from ppcomo.onednn.coverage import pair
 from ppcomo.onednn.kernels.activation import Channels
+from ppcomo.onednn.kernels.checksum import checksum
 from ppcomo.onednn.kernels.pooling import Axis
 from ppcomo.onednn.library import threads
 from ppcomo.onednn.methods import fastest
@@ -28,9 +29,9 @@ MOST_FOLDED_WEIGHTS = 2**23
 class Folded:
     """A unit's weights with its batch norm folded in, packed for one plan."""
 
-    plan: tuple[Convolution, int]
+    source: tuple
+    """All that `weights` were made from."""
     weights: Buffer
-    bias: Buffer
 
 
 class AllSplits(nn.Layer):
@@ -91,8 +92,11 @@ class Pass:
                 batch, height, width, channels = x.data.shape
                 kept = view(layer(paddle.ones([batch, channels, height, width], "float32")))
                 return operations.mask(tape, x, Buffer.of_array(kept.transpose(0, 2, 3, 1)))
-            case _:
+            case nn.Dropout() | nn.Identity():
                 return x
+            case _:
+                name = type(layer).__name__
+                raise NotImplementedError(f"coverage.py accepts {name}, but layers.py has no case")
 
     def _block(self, block: Block, x: Map) -> Map:
         body = in_order(block.body)
@@ -123,14 +127,15 @@ class Pass:
     def _folded_conv(self, unit: ConvUnit, x: Map, residual: Map | None, relu: bool) -> Map:
         conv = _plan(unit.conv, x, Epilogue(bias=True, residual=residual is not None, relu=relu))
         normalisation.check_residual(residual, conv.output_shape)
+        scale, shift = _fixed_affine(unit).factors()
+        # Only the values tell: `set_value` and Paddle's optimisers keep `inplace_version` as it is.
+        source = conv, threads(), checksum(Buffer.of_tensor(unit.conv.weight)), scale.tobytes()
         folded = self.folded.get(unit)
-        if folded is None or folded.plan != (conv, threads()):
-            scale, shift = _fixed_affine(unit).factors()
+        if folded is None or folded.source != source:
             weights = view(unit.conv.weight) * scale.astype(np.float32).reshape(-1, 1, 1, 1)
-            packed = conv.pack(Buffer.of_array(weights))
-            folded = self.folded[unit] = Folded((conv, threads()), packed, Buffer.of_array(shift))
+            folded = self.folded[unit] = Folded(source, conv.pack(Buffer.of_array(weights)))
         addend = residual.data if residual else None
-        return Map(conv.forward(x.data, folded.weights, folded.bias, addend))
+        return Map(conv.forward(x.data, folded.weights, Buffer.of_array(shift), addend))
 
     def _pool(self, layer: nn.MaxPool2D | nn.AvgPool2D, x: Map) -> Map:
         settings = map(pair, (layer.ksize, layer.stride or layer.ksize, layer.padding))

@@ -1,10 +1,12 @@
 """Runs a Paddle model on the tuned kernels, inside Paddle's autograd."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count, groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import paddle
@@ -15,11 +17,16 @@ from ppcomo.arch.como import COMO
 from ppcomo.arch.units import Classifier
 from ppcomo.errors import UserError
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.coverage import is_fusible, is_tunable
+from ppcomo.onednn.coverage import fallbacks, is_fusible, is_tunable, why_stock
 from ppcomo.onednn.layers import AllSplits, Folded, Pass, in_order
 from ppcomo.onednn.library import supports_bf16, unavailable_reason
 from ppcomo.onednn.primitives import Layout, reorder
 from ppcomo.onednn.tape import Gradient, Map, Tape
+
+log = logging.getLogger(__name__)
+log.setLevel(logging.INFO)  # So that a user's own loop shows it too.
+_reported: WeakKeyDictionary[nn.Layer, set[str]] = WeakKeyDictionary()
+"""The reasons that the log has given for each model, which may pass through many networks."""
 
 
 class TunedNetwork:
@@ -46,32 +53,38 @@ class TunedNetwork:
             return self._run_fused(in_order(self.model), images)
         if isinstance(images, np.ndarray):
             images = paddle.to_tensor(np.ascontiguousarray(images), place=paddle.CPUPlace())
+        self._report_fallbacks()
         with self._standing_in():
             return self.model(images)
 
     def weights_changed(self) -> None:
-        """Forget the folded weights that evaluation keeps between batches."""
+        """Free the folded weights that evaluation caches. It notices a change by itself."""
         self._folded.clear()
+
+    def _report_fallbacks(self) -> None:
+        found, reported = fallbacks(self.model), _reported.setdefault(self.model, set())
+        if found.keys() - reported:
+            reported.update(found)
+            listed = (f"{_in_short(names)} ({reason})" for reason, names in found.items())
+            log.info("On stock Paddle, which is slower: %s", "; ".join(listed))
 
     @contextmanager
     def _standing_in(self) -> Iterator[None]:
         """While a user's own code runs, the layers that it may call have a tuned `forward`."""
-        layers = [
-            layer
-            for layer in self.model.sublayers(include_self=True)
-            if (is_tunable(layer) or type(layer) is nn.Sequential) and "forward" not in vars(layer)
-        ]
-        stretches = [_stretches(layer) for layer in layers]
+        stand_ins = []
+        for layer in self.model.sublayers(include_self=True):
+            if stretches := _stretches(layer):
+                stand_ins.append((layer, "forward", partial(self._forward, stretches)))
+            # With another rule than the maximum, the splits are still the bulk of the work.
+            if type(layer) is COMO and not why_stock(layer, ["all_splits"]):
+                stand_ins.append((layer, "all_splits", partial(self._all_splits, layer)))
         try:
-            for layer, its_stretches in zip(layers, stretches, strict=True):
-                vars(layer)["forward"] = partial(self._forward, its_stretches)
-                if type(layer) is COMO:
-                    layer.__dict__["all_splits"] = partial(self._all_splits, layer)
+            for layer, name, method in stand_ins:
+                vars(layer)[name] = method
             yield
         finally:
-            for layer in layers:
-                vars(layer).pop("forward", None)
-                vars(layer).pop("all_splits", None)
+            for layer, name, _ in stand_ins:
+                vars(layer).pop(name, None)
 
     def _all_splits(self, layer: COMO, x: Any) -> Tensor:
         return self._run_fused([AllSplits(layer)], x) if _is_batch(x) else COMO.all_splits(layer, x)
@@ -87,12 +100,10 @@ class TunedNetwork:
         return x
 
     def _run_fused(self, layers: list[nn.Layer], x: np.ndarray | Tensor) -> Tensor:
-        trained = {}
-        if paddle.is_grad_enabled():
-            everything = (it for layer in layers for it in layer.parameters())
-            trained = {id(it): it for it in everything if not it.stop_gradient}
+        parameters = (it for layer in layers for it in layer.parameters())
+        trains = paddle.is_grad_enabled() and not all(it.stop_gradient for it in parameters)
         wants_dx = paddle.is_grad_enabled() and isinstance(x, Tensor) and not x.stop_gradient
-        forward = Pass(Tape(recording=wants_dx or bool(trained)), self._folded)
+        forward = Pass(Tape(recording=wants_dx or trains), self._folded)
         # Like Paddle's own kernels, these leave it to the loss to show an overflow.
         with np.errstate(all="ignore"):
             dx = Gradient() if wants_dx else None
@@ -100,8 +111,8 @@ class TunedNetwork:
         flat = any(isinstance(layer, Classifier) for layer in layers)
         if not y.gradient:
             return _to_nchw(y.data, flat)
-        backward = forward.tape.close(list(trained.values()))
-        output = _Fused.apply(backward, dx, y, flat, *[x] * wants_dx, *trained.values())
+        trained, backward = forward.tape.close()
+        output = _Fused.apply(backward, dx, y, flat, *[x] * wants_dx, *trained)
         output.register_hook(_once_only())
         return output
 
@@ -118,6 +129,8 @@ class _Fused(PyLayer):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        if paddle.is_grad_enabled():  # By `create_graph`, whose graph would leave this pass out.
+            raise RuntimeError("the tuned CPU kernels have no second derivatives")
         backward, dx, dy, dtype = context.saved
         dy.add(_to_nhwc(gradient, dtype))
         with np.errstate(all="ignore"):
@@ -137,10 +150,20 @@ def _once_only() -> Callable[[Tensor], None]:
 
 
 def _stretches(layer: nn.Layer) -> list[tuple[bool, list[nn.Layer]]]:
-    """What `layer` runs, cut into stretches that are tunable and stretches that aren't."""
+    """What `layer` runs, cut into stretches that are tunable and stretches that aren't.
+
+    There are none if its own `forward` has to run.
+    """
     if is_tunable(layer):
         return [(True, [layer])]
+    if type(layer) is not nn.Sequential or why_stock(layer):
+        return []
     return [(fits, list(run)) for fits, run in groupby(layer._sub_layers.values(), is_fusible)]
+
+
+def _in_short(names: list[str]) -> str:
+    first, *others = (name or "the model" for name in names)
+    return f"{first} and {len(others)} more" if others else first
 
 
 def _is_batch(x: Any) -> bool:

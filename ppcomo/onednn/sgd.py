@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
+from ppcomo.errors import UserError
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.kernels.jit import Program, kernel
 from ppcomo.onednn.kernels.values import Array, Value
@@ -24,6 +26,9 @@ class MomentumSGD:
         weight_decays: Iterable[float],
     ) -> None:
         self.parameters = list(parameters)
+        for it in self.parameters:
+            if it.dtype != paddle.float32 or not it.place.is_cpu_place():
+                raise UserError(f"MomentumSGD takes float32 on the CPU, which {it.name} is not")
         self.momentum = float(momentum)
         self.nesterov = nesterov
         self.weight_decays = [float(decay) for decay in weight_decays]
@@ -43,7 +48,8 @@ class MomentumSGD:
             if velocity.size != weights.size:
                 raise ValueError(f"velocity {index} is {velocity.shape}, not {weights.shape}")
             buffers = weights, Buffer.of_tensor(gradient), Buffer.of_array(velocity)
-            _update(*buffers, weights.size, float(lr), self.momentum, decay, nesterov=self.nesterov)
+            rate = float(lr) * getattr(parameter, "optimize_attr", {}).get("learning_rate", 1)
+            _update(*buffers, weights.size, rate, self.momentum, decay, nesterov=self.nesterov)
 
     def clear_grad(self) -> None:
         """Free the gradients. Zeroing them would cost a pass now, and a sum later."""

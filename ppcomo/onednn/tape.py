@@ -42,6 +42,7 @@ class Tape:
     def __init__(self, recording: bool) -> None:
         self.recording = recording
         self._steps: list[Callable[[], None]] = []
+        self._trained: dict[int, Tensor] = {}
         self._gradients: dict[int, list[Tensor]] = {}
 
     def trains(self, parameter: Tensor | None) -> bool:
@@ -51,8 +52,10 @@ class Tape:
         self, y: Buffer, backward: Callable[..., None], *inputs: Map | Tensor | None, terms: int = 1
     ) -> Map:
         """`y` as a map. If any of `inputs` needs it, `backward` gets y's gradient, in `terms`."""
-        if not any(it.gradient if isinstance(it, Map) else self.trains(it) for it in inputs):
+        trained = {id(it): it for it in inputs if not isinstance(it, Map) and self.trains(it)}
+        if not trained and not any(isinstance(it, Map) and it.gradient for it in inputs):
             return Map(y)
+        self._trained |= trained
         gradient = Gradient()
         self._steps.append(lambda: backward(*gradient.take(terms)))
         return Map(y, gradient)
@@ -67,12 +70,13 @@ class Tape:
         if self.trains(parameter):
             np.asarray(self.new_gradient(parameter))[...] = term
 
-    def close(self, parameters: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """The backward pass, which frees maps as it goes and returns the parameters' gradients.
+    def close(self) -> tuple[list[Tensor], Callable[[], list[Tensor]]]:
+        """The parameters in use, and the backward pass: it frees maps and returns their gradients.
 
         The steps refer to the tape, so it gives them up: a cycle would keep their maps alive.
         """
         steps, self._steps = self._steps, []
+        parameters = list(self._trained.values())
 
         def backward() -> list[Tensor]:
             while steps:
@@ -80,4 +84,4 @@ class Tape:
             terms = (self._gradients.pop(id(parameter)) for parameter in parameters)
             return [sum(rest, first) for first, *rest in terms]
 
-        return backward
+        return parameters, backward

@@ -22,6 +22,7 @@ from ppcomo.blueprints.parts import (
     Residual,
     SqueezeExcite,
 )
+from ppcomo.onednn import coverage
 
 needs_bf16 = pytest.mark.skipif(not onednn.supports_bf16(), reason="no bfloat16 instructions")
 
@@ -108,6 +109,7 @@ def assert_like_stock(model, x, dtype="float32", tolerance=1e-4):
 
 @pytest.mark.parametrize("name", PARTS)
 def test_unit(name):
+    assert coverage.is_fusible(build(PARTS[name]))
     assert_like_stock(build(PARTS[name]), images())
 
 
@@ -175,6 +177,23 @@ def test_shared_layer():
     assert_like_stock(nn.Sequential(unit, nn.ReLU(), unit), images())
 
 
+def test_identity():
+    assert_like_stock(nn.Sequential(ConvUnit(6, 6), nn.Identity()), images())
+
+
+def test_a_parameter_that_forward_does_not_use():
+    unit = ConvUnit(6, 6)
+    unit.spare = unit.create_parameter([3])
+    assert_like_stock(unit, images())
+
+
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.AdaptiveAvgPool2D(2)], ids=str)
+def test_a_rule_without_a_case_is_an_error(layer, monkeypatch):
+    monkeypatch.setitem(coverage._RULES, type(layer), lambda _: {})
+    with pytest.raises(NotImplementedError, match=type(layer).__name__):
+        onednn.TunedNetwork(nn.Sequential(ConvUnit(6, 6), layer))(images())
+
+
 class Doubled(ConvUnit):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -223,18 +242,18 @@ def test_foreign_layers(name):
 
 
 @pytest.mark.parametrize("name", ["como3", "grouped como", "como without norm"])
-def test_a_hook_gets_the_splits_responses_from_the_tuned_kernels(name, monkeypatch):
+def test_a_hook_gets_the_splits_responses_from_the_tuned_kernels(name, forbid_stock_convolutions):
     layer, x, seen = build(PARTS[name]), paddle.to_tensor(images()), []
     layer.eval()
     expected = paddle.stack(layer.responses(x)).numpy()
     layer.register_forward_post_hook(lambda it, inputs, _: seen.extend(it.responses(*inputs)))
-    monkeypatch.setattr(nn.Conv2D, "forward", lambda *_: pytest.fail("a stock convolution ran"))
+    forbid_stock_convolutions()
     with paddle.no_grad():
         onednn.TunedNetwork(layer)(x)
     np.testing.assert_allclose(paddle.stack(seen).numpy(), expected, atol=1e-4)
     assert "all_splits" not in vars(layer)
 
 
-def test_units_inside_a_custom_layer_are_tuned(monkeypatch):
-    monkeypatch.setattr(nn.Conv2D, "forward", lambda *_: pytest.fail("a stock convolution ran"))
+def test_units_inside_a_custom_layer_are_tuned(forbid_stock_convolutions):
+    forbid_stock_convolutions()
     assert onednn.TunedNetwork(Custom())(images()).shape == [3, 4]

@@ -10,9 +10,10 @@ import numpy as np
 import paddle
 import pytest
 
-from ppcomo import UserError, onednn
+from ppcomo import UserError, load_weights, onednn, save_weights
 from ppcomo.arch import build
 from ppcomo.blueprints.parts import Como, Conv, Head, Norm, Pool, Residual
+from ppcomo.onednn.buffer import Buffer
 
 DTYPES = ["float32", "bfloat16"] if onednn.supports_bf16() else ["float32"]
 
@@ -90,6 +91,13 @@ def test_a_second_backward_is_refused():
         loss.backward()
 
 
+def test_second_derivatives_are_refused():
+    model = network()
+    loss = onednn.TunedNetwork(model)(images()).square().sum()
+    with pytest.raises(Exception, match="no second derivatives"):
+        paddle.grad(loss, trainable(model), create_graph=True)
+
+
 def test_evaluation_follows_the_weights():
     model = network()
     net = onednn.TunedNetwork(model)
@@ -108,6 +116,100 @@ def test_evaluation_follows_the_weights():
     train(net, 2)
     assert_current(6)
     assert_current(1)
+
+
+def step_of(make):
+    def step(model):
+        optimiser = make(trainable(model))
+        model(paddle.to_tensor(np.ascontiguousarray(images()))).sum().backward()
+        optimiser.step(*[0.01] * isinstance(optimiser, onednn.MomentumSGD))
+
+    return step
+
+
+def other_weights():
+    other = network()
+    for it in other.parameters():
+        it.set_value(it * paddle.uniform(it.shape, min=0.5, max=1.5))
+    return other
+
+
+def load(model):
+    save_weights(other_weights(), "other.pdparams")
+    load_weights(model, "other.pdparams")
+
+
+def one_weight(model):
+    model[3].conv.weight[-1, -1, -1, -1] = 5
+
+
+CHANGES = {
+    "load_weights": load,
+    "set_state_dict": lambda model: model.set_state_dict(other_weights().state_dict()),
+    "Adam": step_of(lambda it: paddle.optimizer.Adam(0.01, parameters=it)),
+    "MomentumSGD": step_of(lambda it: onednn.MomentumSGD(it, 0.9, False, [0] * len(it))),
+    "one weight": one_weight,
+    "signs": lambda model: model[0].conv.weight.scale_(-1),
+    "order": lambda model: model[0].conv.weight.set_value(model[0].conv.weight.flip(0)),
+    "mean": lambda model: model[0].bn._mean.add_(paddle.ones([16])),
+    "variance": lambda model: model[0].bn._variance.scale_(4),
+    "epsilon": lambda model: setattr(model[0].bn, "_epsilon", 1.0),
+    "parameter": lambda model: setattr(model[0].conv, "weight", other_weights()[0].conv.weight),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_evaluation_notices_changed_weights(name):
+    model = network()
+    model.eval()
+    net, x = onednn.TunedNetwork(model), paddle.to_tensor(np.ascontiguousarray(images()))
+    with paddle.no_grad():
+        before = net(x).numpy()
+    with paddle.set_grad_enabled(name in ("Adam", "MomentumSGD")):
+        CHANGES[name](model)
+    with paddle.no_grad():
+        assert np.abs(model(x).numpy() - before).max() > 1e-4
+        np.testing.assert_allclose(net(x).numpy(), model(x).numpy(), atol=1e-5)
+
+
+def test_unchanged_weights_are_folded_once():
+    model = network()
+    model.eval()
+    net = onednn.TunedNetwork(model)
+    with paddle.no_grad():
+        net(images())
+        first = dict(net._folded)
+        net(images())
+    assert len(first) == 4
+    assert all(net._folded[unit] is folded for unit, folded in first.items())
+
+
+@pytest.mark.parametrize("size", [1, 16, 45, 1000])
+def test_a_checksum_depends_on_each_number(size):
+    from ppcomo.onednn.kernels.checksum import checksum  # It needs llvmlite.
+
+    arrays = [np.zeros(size), *np.eye(size), *np.eye(size) * 1e-45, *-np.eye(size)]
+    assert len({checksum(Buffer.of_array(it)) for it in arrays}) == len(arrays)
+
+
+def test_statistics_are_refreshed_in_a_model_that_evaluates():
+    x, outputs = paddle.to_tensor(np.ascontiguousarray(images())), []
+    for wrap in (onednn.TunedNetwork, lambda model: model):
+        model = network()
+        model.eval()
+        run = wrap(model)
+        model[-1].fc.weight = model.create_parameter([8, 10])
+        model[-1].fc.bias = model.create_parameter([10], is_bias=True)
+        with paddle.no_grad():
+            run(x)
+            for norm in model.sublayers():
+                if isinstance(norm, paddle.nn.BatchNorm2D):
+                    norm.training, norm._momentum = True, 0.0
+            run(x)
+            model.eval()
+            outputs.append(run(x).numpy())
+    assert outputs[0].shape == (6, 10)
+    np.testing.assert_allclose(*outputs, atol=1e-4)
 
 
 def test_steps_leave_no_memory_behind():
@@ -151,13 +253,20 @@ def test_unknown_precision_is_refused():
         onednn.TunedNetwork(network(), "float16")
 
 
+def test_momentum_refuses_other_precisions():
+    with pytest.raises(UserError, match="float32"):
+        onednn.MomentumSGD([paddle.create_parameter([3], "float64")], 0.9, False, [0])
+
+
+@pytest.mark.parametrize("own_rate", [1.0, 0.3])
 @pytest.mark.parametrize("nesterov", [False, True])
-def test_momentum_equals_paddles(nesterov):
+def test_momentum_equals_paddles(nesterov, own_rate):
     rng = np.random.default_rng(0)
     start = rng.normal(size=(7, 11)).astype("float32")
     ours, theirs, unused = (paddle.create_parameter(start.shape, "float32") for _ in range(3))
     for parameter in (ours, theirs, unused):
         parameter.set_value(start)
+        parameter.optimize_attr["learning_rate"] = own_rate
     tuned = onednn.MomentumSGD([ours, unused], 0.9, nesterov, [0.01, 0.01])
     stock = paddle.optimizer.Momentum(0.1, 0.9, [theirs], nesterov, weight_decay=0.01)
     for _ in range(3):

@@ -110,6 +110,14 @@ class Value:
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
         return self.new(intrinsic(self.builder, name, VECTOR, self.ir, *pairs))
 
+    def hashed_with(self, other: Value) -> Value:
+        """A step of a hash over each lane's bits. Changing either operand changes the result."""
+        builder, words = self.builder, vector_of(INT32)
+        bits = builder.xor(*(builder.bitcast(it.ir, words) for it in (self, other)))
+        bits = builder.mul(bits, words([0x27D4EB2F] * LANES))
+        bits = builder.xor(bits, builder.lshr(bits, words([15] * LANES)))
+        return self.new(builder.bitcast(bits, VECTOR))
+
     def relu(self) -> Value:
         zero = self.new(self.match(0))
         return zero.where(self < 0, self)

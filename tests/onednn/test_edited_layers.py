@@ -1,0 +1,151 @@
+"""The network that the source describes is the one that runs, and the log says where."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import paddle
+import pytest
+from edits import EDITS, mean, with_every_layer
+from helpers import ROOT, TINY, read_metrics
+from paddle import nn
+from test_tuned_layers import FOREIGN, assert_like_stock, images
+
+from ppcomo import COMO, build_model, list_models, onednn
+from ppcomo.arch import edits
+from ppcomo.onednn.coverage import fallbacks, is_fusible
+
+
+@pytest.fixture
+def model():
+    paddle.seed(0)
+    return with_every_layer(6, 5)
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_trains_and_evaluates(name, model, monkeypatch, caplog):
+    monkeypatch.setattr(*EDITS[name])
+    assert_like_stock(model, images(), tolerance=1e-3)
+    [line] = caplog.messages
+    assert f".{EDITS[name][1]} has been changed" in line
+
+
+def test_an_edit_after_the_first_call_and_its_undoing(model, monkeypatch, caplog):
+    model.eval()
+    net, x = onednn.TunedNetwork(model), paddle.to_tensor(images())
+    before = net(x)
+    assert not caplog.messages
+    with monkeypatch.context() as patch:
+        patch.setattr(COMO, "forward", mean)
+        assert not paddle.allclose(net(x), before, atol=1e-3)
+        assert paddle.allclose(onednn.TunedNetwork(model)(x), model(x), atol=1e-5)
+    assert paddle.equal_all(net(x), before)
+    assert caplog.messages == [
+        "On stock Paddle, which is slower: block.shortcut and 1 more "
+        "(COMO.forward has been changed)"
+    ]
+
+
+@pytest.mark.parametrize("name", ["mean", "responses", "Block", "Gate", "Sequential"])
+def test_the_convolutions_stay_tuned(name, model, monkeypatch, forbid_stock_convolutions):
+    monkeypatch.setattr(*EDITS[name])
+    forbid_stock_convolutions()
+    onednn.TunedNetwork(model)(images()).sum().backward()
+    assert model.block.shortcut.conv.weight.grad.any()
+
+
+@pytest.mark.parametrize("method", ["forward", "responses", "all_splits"])
+def test_an_edit_of_one_layer_runs_and_stays(method, model):
+    model.eval()
+    layer, x = model.block.shortcut, paddle.to_tensor(images())
+    before = model(x)
+    setattr(layer, method, edit := lambda x: getattr(COMO, method)(layer, -x))
+    assert paddle.allclose(onednn.TunedNetwork(model)(x), model(x), atol=1e-5)
+    assert not paddle.allclose(model(x), before, atol=1e-4)
+    assert vars(layer)[method] is edit
+
+
+def test_an_edit_with_a_parameter(model, monkeypatch):
+    def forward(self, x):
+        return (self.mix.reshape([-1, 1, 1, 1, 1]) * paddle.stack(self.responses(x))).sum(0)
+
+    for layer in (model.block.shortcut, model.fork.branches[0]):
+        layer.mix = layer.create_parameter([layer.splits])
+    monkeypatch.setattr(COMO, "forward", forward)
+    assert_like_stock(model, images(), tolerance=1e-3)
+    assert model.block.shortcut.mix.grad.any()
+
+
+def test_other_parts_and_settings(model, caplog):
+    model.stem[0].bn = nn.GroupNorm(2, 8)
+    model.block.shortcut.conv = nn.Conv2D(8, 36, 3, 2, 1, bias_attr=False)
+    model.block.shortcut.bn, model.block.shortcut.splits = nn.BatchNorm2D(36), 3
+    model.block.shortcut.out_channels = 1  # Which only a layer with groups reads.
+    assert_like_stock(model, images(), tolerance=1e-3)
+    assert "stem.0 (ConvUnit.bn is a GroupNorm)" in caplog.text
+    assert "block.shortcut (no kernel for this number of splits of COMO)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("between", "1 (no kernel for GELU)"),
+        ("subclass", "0 (no kernel for Doubled)"),
+        ("custom", "the model (no kernel for Custom); head.0 (no kernel for Linear)"),
+        ("dilated", "the model (no kernel for this dilation of ConvUnit)"),
+        ("hook on a unit", "1.body (a hook is registered)"),
+        ("hook inside a unit", "0 (a hook is registered)"),
+    ],
+)
+def test_the_log_names_what_runs_on_stock_paddle(name, said, caplog):
+    onednn.TunedNetwork(FOREIGN[name]())(images())
+    [line] = caplog.messages
+    assert f": {said}" in line
+
+
+def test_shipped_networks_are_tuned_whole():
+    """If this fails after a change to a layer's code, see `arch/originals.py`."""
+    for name in [*list_models("*34_COMO"), "InceptionV3", "WRN_28_10_COMO", "Xception"]:
+        model = build_model(name, class_num=3, image_size=32, width=4)
+        assert not fallbacks(model)
+        assert is_fusible(model)
+
+
+def test_comments_and_names_are_no_edit(model, monkeypatch):
+    source = '''
+from functools import reduce
+import paddle
+import paddle.nn.functional as F
+
+def forward(layer, maps):
+    """The maximum."""
+    each = layer.responses(maps)
+
+    # Pairwise.
+    best = reduce(paddle.maximum, each)
+    return F.relu(best) if layer.relu else best
+'''
+    for text, expected in ((source, None), (source.replace("relu(", "gelu("), "COMO.forward")):
+        exec(text, scope := {})
+        monkeypatch.setattr(COMO, "forward", scope["forward"])
+        assert edits.why_unknown(model.block.shortcut) == (
+            expected and f"{expected} has been changed"
+        )
+
+
+def test_an_edited_source_file_trains(folders):
+    shutil.copytree(ROOT / "ppcomo", "ppcomo", ignore=shutil.ignore_patterns("__pycache__"))
+    source = Path("ppcomo/arch/como.py")
+    source.write_text(source.read_text().replace("paddle.maximum", "paddle.add"))
+
+    def train(*settings):
+        overrides = [word for it in ("Global.epochs=1", *settings) for word in ("-o", it)]
+        arguments = [sys.executable, "-m", "ppcomo", "train", "-c", TINY, *overrides]
+        return subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+
+    one_step = "DataLoader.Train.sampler.batch_size=48"
+    assert train(one_step).count("(COMO.forward has been changed)") == 1
+    train(one_step, "Global.tuned_kernels=false", "Global.output_dir=stock")
+    [tuned], [stock] = read_metrics("run"), read_metrics("stock")
+    assert tuned["train_loss"] == pytest.approx(stock["train_loss"], rel=1e-4)
