@@ -184,6 +184,15 @@ class DataLoader(Settings):
             raise key_error("sampler.drop_last", "must be false: evaluation counts every image")
         return split
 
+    @model_validator(mode="after")
+    def _one_split(self) -> "DataLoader":
+        """Sections that drew their images differently would share some."""
+        for key in ("holdout", "split_seed"):
+            given = {getattr(split.dataset, key, None) for _, split in self if split} - {None}
+            if len(given) > 1:
+                raise key_error(f"Eval.dataset.{key}", "should be the same as that of Train")
+        return self
+
 
 class Topk(Settings):
     name: Literal["Topk"] = "Topk"

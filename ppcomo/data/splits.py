@@ -67,6 +67,10 @@ class Splitter:
             wanted = len(self.past.held_out) or settings.early_stop_patience or not scored
             if wanted and not self._holdout():
                 held = self._hold_out(pool, needed=not scored)
+            if wanted and not len(held) and not len(self.past.identities):
+                self._warn("So early stopping goes by images that the starting weights have seen")
+                self.past = Inventory()
+                held = self._hold_out(pool, needed=False)
             if len(held):
                 scored["val"] = self._held_out(pool, held)
         train = pool.without(np.isin(pictures(pool), held)).limited(source.limit)
@@ -211,10 +215,9 @@ class Splitter:
         return dataset.without(seen)
 
     def _holdout(self) -> int | None:
-        counts = {it.dataset.holdout for _, it in self.config.DataLoader if it} - {None}
-        if len(counts) > 1:
-            raise UserError("`holdout` differs between DataLoader.Train and .Eval; give it once")
-        return counts.pop() if counts else None
+        return next(
+            filter(None, (it and it.dataset.holdout for _, it in self.config.DataLoader)), None
+        )
 
     def _hold_out(self, pool: Dataset, *, needed: bool) -> np.ndarray:
         """The pictures of `pool` that are held out: the same as before, or else a new draw."""
@@ -237,7 +240,7 @@ class Splitter:
                 "train with -o Global.eval_during_train=false."
             )
         if not held.any():
-            self._warn(f"No training images can be held out, since {cause}; others are scored")
+            self._warn(f"No training images can be held out, since {cause}")
         return np.unique(pictures(pool)[held])
 
     def _held_out(self, pool: Dataset, held: np.ndarray) -> Dataset:

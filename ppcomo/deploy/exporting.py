@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ppcomo.config import Config
 from ppcomo.data.batches import Batches
 from ppcomo.data.classes import class_count
-from ppcomo.deploy.checkpoints import classifier_of, noise
+from ppcomo.deploy.checkpoints import classifier_of, noise, prediction_transforms
 from ppcomo.deploy.checks import check_accuracy, check_answers
 from ppcomo.deploy.classifier import preprocess
 from ppcomo.deploy.folder import Export, publishing
@@ -20,7 +20,9 @@ from ppcomo.deploy.predictor import Predictor
 from ppcomo.engine.inputs import evaluation_batches, report_skipped
 from ppcomo.engine.trained import Trained
 from ppcomo.errors import UserError
+from ppcomo.frameworks import is_installed
 from ppcomo.models import WrongBackend
+from ppcomo.weights.agreement import check_agreement
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,9 @@ def export(
     elif precision == "int8":
         raise UserError("int8 is for ONNX only; add --format onnx")
     trained = _trained(config)
+    if config.Global.backend == "torch" and is_installed("torch"):
+        with suppress(WrongBackend):
+            _check_twin(trained, config)
     config, folder = trained.config, config.Global.save_inference_dir
     manifest, reference = _manifest(trained, model_format, precision), trained.backend.predict
     if precision != "fp32":
@@ -75,6 +80,13 @@ def _trained(config: Config) -> Trained:
             f"{config.Arch.name} is a PyTorch module, and exports are made from Paddle. Register "
             "it as a blueprint or a Paddle layer."
         ) from None
+
+
+def _check_twin(trained: Trained, config: Config) -> None:
+    """The PyTorch network is what was trained, and its source may have been edited."""
+    twin = Trained.of(config.updated(_AS_REFERENCE | {"Global.backend": "torch"})).backend
+    images = preprocess(prediction_transforms(trained.config), noise(trained.config, 2))
+    check_agreement(trained.backend.model, twin.model, np.ascontiguousarray(images))
 
 
 def _manifest(trained: Trained, model_format: Format, precision: Precision) -> Manifest:

@@ -1,7 +1,8 @@
 """The user's own code that a run depends on. A run of other code is another run."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -18,22 +19,27 @@ _NETWORK_PACKAGES = ("ppcomo.arch", "ppcomo.torch_arch", "ppcomo.blueprints")
 
 def code_of(config: Config) -> dict[str, str]:
     """Each file's digest, by its name. An imported file that the run doesn't use is left out."""
-    code: dict[str, str] = {}
-    if user_code.sources:
-        used = {MODELS[config.Arch.name].make.__module__, *_components(config), *_patches()}
-        for modules in user_code.sources.values():
-            code |= dict(modules.values()) if used & modules.keys() else {}
+    return network_code(config) | _imported(_components(config))
+
+
+def network_code(config: Config) -> dict[str, str]:
+    """The part of it that shapes the network."""
+    code = _imported(chain([MODELS[config.Arch.name].make.__module__], _patches()))
     is_como = config.Arch.name.endswith("_COMO")
     if is_como and (digest := user_code.digest(OPERATOR)) != OPERATOR_AS_SHIPPED:
         code["arch/como.py"] = digest
     return code
 
 
-def changed_code(before: dict[str, str], config: Config) -> list[str]:
-    """The files that differ from those that a run stored."""
-    now = code_of(config)
+def changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:
     differing = set(before.values()) ^ set(now.values())
     return sorted({name for name, it in [*before.items(), *now.items()] if it in differing})
+
+
+def _imported(modules: Iterable[str]) -> dict[str, str]:
+    used = set(modules) if user_code.sources else set()
+    files = (its.values() for its in user_code.sources.values() if used & its.keys())
+    return dict(chain.from_iterable(files))
 
 
 def _components(value: object) -> Iterator[str]:

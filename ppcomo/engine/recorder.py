@@ -8,6 +8,7 @@ import yaml
 
 from ppcomo.backends import Backend
 from ppcomo.config import Config
+from ppcomo.engine.code import network_code
 from ppcomo.engine.inputs import TrainingInputs
 from ppcomo.engine.meter import Diverged
 from ppcomo.engine.progress import Progress
@@ -37,7 +38,7 @@ class Recorder:
         return checkpoint
 
     def begin(self, inputs: TrainingInputs, progress: Progress) -> None:
-        self._inputs = inputs
+        self._inputs, self._code = inputs, network_code(inputs.config)
         if self._team.leads:
             text = yaml.safe_dump(progress.config, sort_keys=False, allow_unicode=True)
             write_text(self._folder.path / "config.yaml", text)
@@ -57,6 +58,7 @@ class Recorder:
             class_names=self._inputs.class_names,
             class_num=self._inputs.config.Arch.class_num,
             preprocessing=self._inputs.config.preprocessing(),
+            code=self._code,
             trained_on=progress.pictures[0],
             checkpoint=uuid.uuid4().hex,
         )

@@ -8,7 +8,7 @@ from ppcomo.config import Config, stored_config
 from ppcomo.data.classes import OtherClasses
 from ppcomo.data.identity import Inventory
 from ppcomo.engine import format_1
-from ppcomo.engine.code import changed_code
+from ppcomo.engine.code import changed_files, code_of
 from ppcomo.engine.inputs import Fingerprints, TrainingInputs
 from ppcomo.engine.run_folder import RunFolder
 from ppcomo.errors import UserError
@@ -58,7 +58,7 @@ def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None
         differences.append(
             f"the number of processes was {progress['processes']}, and is now {team.size}"
         )
-    if "code" in progress and (changed := changed_code(progress["code"], config)):
+    if "code" in progress and (changed := changed_files(progress["code"], code_of(config))):
         differences.append(f"the code in {', '.join(changed)} is not what it was")
     _refuse(differences and differences + moves, config)
 

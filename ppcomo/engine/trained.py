@@ -10,6 +10,7 @@ from ppcomo.data.source import Dataset
 from ppcomo.data.splits import Splitter
 from ppcomo.data.transform import output_shape
 from ppcomo.engine import format_1
+from ppcomo.engine.code import changed_files, network_code
 from ppcomo.errors import UserError
 from ppcomo.weights.checkpoint import progress_beside
 from ppcomo.weights.formats import WeightsFile, read_weights
@@ -31,6 +32,7 @@ class Trained:
         config, file = as_trained(config)
         backend = create_backend(config)
         load_file(backend.model, file)
+        _check_code(file, config)
         return cls(config, backend, replace(file, arrays={}))
 
     @property
@@ -53,6 +55,19 @@ def as_trained(config: Config) -> tuple[Config, WeightsFile]:
         )
     file = read_weights(path)
     return with_classes_of(file, config), file
+
+
+def _check_code(file: WeightsFile, config: Config) -> None:
+    then, now = file.record.code, network_code(config)
+    if then and not now:
+        raise UserError(
+            f"{file.path} was trained with your own code in {', '.join(then)}, and is another "
+            "network without it. Add --import for that file, or make that edit again."
+        )
+    if file.record.trained_on and (changed := changed_files(then, now)):
+        log.warning(
+            "The code in %s is not what these weights were trained with", ", ".join(changed)
+        )
 
 
 def scored_images(config: Config, file: WeightsFile) -> Dataset:

@@ -164,12 +164,11 @@ class Trainer:
             )
             log_evaluation(epoch, tally)
             scores = {"loss": tally.loss, **tally.accuracies()}
-            if not self.inputs.splits.val:  # Test images never pick a checkpoint.
+            # Test images never pick a checkpoint, so with only those the newest stands.
+            if not self.inputs.splits.val or progress.improves(scores["top1"], tally.loss, epoch):
                 names.append("best_model")
-            else:
-                if progress.improves(scores["top1"], tally.loss, epoch):
-                    names.append("best_model")
-                log.info("[Eval][Epoch %d][best metric: %s]", epoch, progress.metric)
+            best = scores["top1"] if "best_model" in names else progress.metric
+            log.info("[Eval][Epoch %d][best metric: %s]", epoch, best)
         if epoch % settings.save_interval == 0:
             names.append(f"epoch_{epoch}")
         lr = self._rate(len(self.inputs.train) - 1)
@@ -208,6 +207,6 @@ class Trainer:
             *(train.step_size, f" over {self.team.size} processes" * (self.team.size > 1)),
         )
         if self.inputs.eval and not self.inputs.splits.val:
-            log.info("The test images are only watched, so best_model is the last that was scored")
+            log.info("Test images never pick a checkpoint or stop a run, so best_model is the last")
         if progress.epoch or progress.step:
             log.info("Resuming in epoch %d at step %d", progress.epoch + 1, progress.step)

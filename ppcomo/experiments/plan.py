@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ppcomo.config import Config
 from ppcomo.data.splits import Splitter
-from ppcomo.engine.code import changed_code, code_of
+from ppcomo.engine.code import changed_files, code_of
 from ppcomo.engine.inputs import Fingerprints
 from ppcomo.errors import UserError
 from ppcomo.experiments.identity import defining_settings
@@ -120,7 +120,7 @@ def _folder(config: Config, data: Data, pool: Path) -> Path:
 def _is_run_of(run: Run, config: Config, data: Data) -> bool:
     if defining_settings(run.config) != defining_settings(config.settled(run.config)):
         return False
-    if changed_code(run.code, config):
+    if changed_files(run.code, code_of(config)):
         return False
     if data.fingerprints and run.fingerprints:
         return data.fingerprints.agree(run.fingerprints)

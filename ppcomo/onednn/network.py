@@ -24,7 +24,6 @@ from ppcomo.onednn.primitives import Layout, reorder
 from ppcomo.onednn.tape import Gradient, Map, Tape
 
 log = logging.getLogger(__name__)
-log.setLevel(logging.INFO)  # So that a user's own loop shows it too.
 _reported: WeakKeyDictionary[nn.Layer, set[str]] = WeakKeyDictionary()
 """The reasons that the log has given for each model, which may pass through many networks."""
 
@@ -66,7 +65,7 @@ class TunedNetwork:
         if found.keys() - reported:
             reported.update(found)
             listed = (f"{_in_short(names)} ({reason})" for reason, names in found.items())
-            log.info("On stock Paddle, which is slower: %s", "; ".join(listed))
+            log.warning("On stock Paddle, which is slower: %s", "; ".join(listed))
 
     @contextmanager
     def _standing_in(self) -> Iterator[None]:

@@ -28,6 +28,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
     class_names: list[str] | None = None
     class_num: int | None = None
     preprocessing: Preprocessing | None = None
+    code: dict[str, str] = {}
+    """Digests of the user's own files that shaped the network."""
     trained_on: int | None = None
     """The fingerprint of the training images."""
     checkpoint: str | None = None

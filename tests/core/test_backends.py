@@ -72,7 +72,9 @@ def test_muon_takes_each_split_of_a_grouped_layer_alone():
 @pytest.mark.parametrize("optimizer", [OPTIMIZERS[0], *OPTIMIZERS[3::2]], ids=" ".join)
 @pytest.mark.parametrize("engine", ENGINES.values())
 def test_a_snapshot_carries_on_exactly(engine, optimizer):
-    first, second = (start(engine, *optimizer, "EMA.decay=0.5", "EMA.warmup=false") for _ in range(2))
+    first, second = (
+        start(engine, *optimizer, "EMA.decay=0.5", "EMA.warmup=false") for _ in range(2)
+    )
     weights_after(first, range(2))
     second.restore(*first.snapshot())
     assert_same_arrays(weights_after(second, range(2, 5)), weights_after(first, range(2, 5)))
