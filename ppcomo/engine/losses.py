@@ -3,6 +3,7 @@
 loss = -sum(targets * log_softmax(logits)) / images
 """
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -12,7 +13,34 @@ from ppcomo.components import Component, Components
 from ppcomo.errors import UserError
 from ppcomo.settings import Amount, Fraction
 
-LOSSES = Components("loss", __name__)
+
+class CheckedComponents(Components):
+    """Refuses to hand out a registered class whose own logic the engine would never call."""
+
+    def __init__(self, kind: str, home: str, runs: Callable[[type], bool], rule: str) -> None:
+        super().__init__(kind, home)
+        self._runs, self._rule = runs, rule
+
+    def __getitem__(self, name: str) -> type[Component]:
+        if not self._runs(component := super().__getitem__(name)):
+            raise UserError(f"{name} is registered, but this {self.kind} can't run: {self._rule}")
+        return component
+
+
+def _only_shapes_targets(kind: type) -> bool:
+    if not issubclass(kind, CELoss) or any(it in dir(kind) for it in ("forward", "__call__")):
+        return False
+    ours = kind.targets is CELoss.targets and kind.for_labels is CELoss.for_labels
+    return kind is CELoss or not ours
+
+
+LOSSES = CheckedComponents(
+    "loss",
+    __name__,
+    _only_shapes_targets,
+    "the backends compute cross-entropy alone, so a loss must be a subclass of CELoss that "
+    "overrides `targets` and has no `forward` or `__call__`",
+)
 
 
 @LOSSES.register

@@ -7,11 +7,13 @@ from typing import Annotated
 import numpy as np
 from pydantic import BeforeValidator
 
-from ppcomo.components import Component, Components
-from ppcomo.engine.losses import log_softmax
+from ppcomo.components import Component
+from ppcomo.engine.losses import CheckedComponents, log_softmax
 from ppcomo.settings import Count
 
-METRICS = Components("metric", __name__)
+METRICS = CheckedComponents(
+    "metric", __name__, lambda kind: kind is TopkAcc, "only TopkAcc is counted"
+)
 
 
 @METRICS.register

@@ -4,11 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import model_validator
 
-from ppcomo.components import Component, Components, Named
+from ppcomo.components import Component, Named
+from ppcomo.engine.losses import CheckedComponents
 from ppcomo.engine.schedules import SCHEDULES, Schedule
 from ppcomo.settings import Amount, Fraction, Settings, key_error
 
-OPTIMIZERS = Components("optimiser", __name__)
+OPTIMIZERS = CheckedComponents(
+    "optimiser",
+    __name__,
+    lambda kind: kind in (SGD, Momentum, Muon, Adam, AdamW),
+    "the backends have only SGD, Momentum, Muon, Adam and AdamW, and no subclass of them",
+)
 
 
 class Regularizer(Settings):
@@ -31,11 +37,13 @@ class Optimizer(Component):
             raise key_error("weight_decay", "and `regularizer` say the same; set one to null")
         return self
 
+    def exempts(self, name: str) -> bool:
+        """Whether `no_weight_decay_name` names this parameter."""
+        return any(part in name for part in self.no_weight_decay_name.split())
+
     def decay_of(self, name: str, dimensions: int) -> float:
         """The weight decay of one parameter."""
-        if any(part in name for part in self.no_weight_decay_name.split()):
-            return 0.0
-        if self.one_dim_param_no_weight_decay and dimensions == 1:
+        if self.exempts(name) or (self.one_dim_param_no_weight_decay and dimensions == 1):
             return 0.0
         return self.regularizer.coeff if self.regularizer else self.weight_decay or 0.0
 
