@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ppcomo.errors import RunError, UserError
 
@@ -17,14 +17,20 @@ _LAUNCHERS = {
 }
 
 
+class Messages(Protocol):
+    """Objects between the processes, as in `torch.distributed`. No call waits for a GPU."""
+
+    def all_gather_object(self, gathered: list[Any], own: Any, /) -> None: ...
+    def broadcast_object_list(self, objects: list[Any], source: int, /) -> None: ...
+
+
 @dataclass(frozen=True)
 class Team:
     """By default, one process on its own. Every process must make the same calls, in order."""
 
     rank: int = 0
     size: int = 1
-    collectives: Any = None
-    """`paddle.distributed` or `torch.distributed`, which agree in all that we use."""
+    messages: Messages | None = None
 
     @property
     def leads(self) -> bool:
@@ -32,16 +38,14 @@ class Team:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every process's result of `work`. A failure in one is raised in all."""
-        if self.size == 1:
+        if self.messages is None:
             return [work()]
         try:
             outcome: Any = work()
         except (UserError, RunError) as error:
             outcome = error
-        # Paddle appends to the list, and PyTorch fills it.
-        outcomes = [None] * self.size
-        self.collectives.all_gather_object(outcomes, outcome)
-        results: list[Any] = outcomes[-self.size :]
+        results: list[Any] = [None] * self.size
+        self.messages.all_gather_object(results, outcome)
         for result in results:
             if isinstance(result, Exception):
                 raise result
@@ -51,8 +55,8 @@ class Team:
         """The result of `work`, which only the first process does."""
         result: list[Any] = [None]
         self.each(lambda: result.insert(0, work()) if self.leads else None)
-        if self.size > 1:
-            self.collectives.broadcast_object_list(shared := result[:1], 0)
+        if self.messages is not None:
+            self.messages.broadcast_object_list(shared := result[:1], 0)
             return shared[0]
         return result[0]
 

@@ -1,35 +1,29 @@
-"""What the loop asks of a framework, and the logic that doesn't depend on which."""
+"""What the loop asks of a framework, and the order of its work, which is the same in both."""
 
-import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ppcomo.backends.mirror_head import MirrorHead, own_half, targets_by_half
-from ppcomo.backends.muon import FilterMuon, Filters
+from ppcomo.backends import ema, mirror_head, muon
+from ppcomo.backends.precise_bn import average_statistics
 from ppcomo.config import Config
-from ppcomo.engine.optimizers import Muon
-from ppcomo.errors import UserError, suggest
+from ppcomo.errors import RunError, UserError, suggest
 from ppcomo.frameworks import framework
-from ppcomo.team import ALONE, Team
+from ppcomo.team import ALONE, Messages, Team
 from ppcomo.weights.layout import Arrays
 
 log = logging.getLogger(__name__)
-_UNAVERAGED = "unaveraged/"
-_AVERAGED_STEPS = "averaged_steps"
-_MUON = "muon/"
 
 
 class Backend(ABC):
     """Images are float32 NCHW arrays; a weight or a state is a numpy array under a stable name."""
 
-    model: Any
     library: ModuleType
     batch_norms: tuple[type, ...]
     momentum_name: str
@@ -38,11 +32,10 @@ class Backend(ABC):
         self.config = config
         self.on_gpu = self._uses_gpu(config.Global.device)
         self._framework = framework(config.Global.backend)
-        self._average: Any = None
-        self._averaged_steps = 0
-        self.mirror_head: MirrorHead | None = None
-        if not self.on_gpu and config.AMP.precision(training=True) == "float16":
-            raise UserError("AMP.dtype float16 needs a GPU; on a CPU use bfloat16")
+        self._average: ema.MovingAverage | None = None
+        self.mirror_head: mirror_head.MirrorHead | None = None
+        self.model = self._build_model()
+        self._check_precision(training=False)
 
     @classmethod
     def _uses_gpu(cls, device: str) -> bool:
@@ -53,73 +46,66 @@ class Backend(ABC):
             )
         return device != "cpu" and cls.has_gpu()
 
+    def _check_precision(self, *, training: bool) -> None:
+        """Where a type is missing, the frameworks emulate it or use float32, and carry on."""
+        precision = self.config.AMP.precision(training=training)
+        if precision == "float16" and not self.on_gpu:
+            raise UserError("AMP.dtype float16 needs a GPU; on a CPU use bfloat16")
+        if precision != "float32" and (reason := self._why_not(precision)):
+            other = "-o AMP.dtype=float16 or " * (self.on_gpu and not self._why_not("float16"))
+            raise UserError(f"AMP can't use {precision}: {reason}. Set {other}-o AMP.use_amp=false")
+
     @property
     def scored_model(self) -> Any:
         """The model that is evaluated and saved: the moving average, under EMA."""
-        return self.model if self._average is None else self._average
+        return self._average.model if self._average else self.model
 
     def start_training(self, team: Team = ALONE) -> None:
         """Call once the starting weights are in the model."""
-        self._team = team
+        config, self._team = self.config, team
+        assert config.Optimizer is not None
+        self._check_precision(training=True)
+        if config.AMP.use_promote:
+            raise UserError("AMP.use_promote acts only at level O2, which we lack; set it to false")
         layers = self._layers(self.model)
-        for name in self.config.Global.freeze:
+        for name in config.Global.freeze:
             if name not in layers:
                 parts = [part for part in layers if part.count(".") <= name.count(".")]
                 raise UserError(f"Global.freeze: there is no layer {name}. {suggest(name, parts)}")
-        self._frozen = [layers[name] for name in self.config.Global.freeze]
-        if self.config.Global.mirror_head:
+            self._freeze(layers[name])
+        if config.Global.mirror_head:
             self._add_mirror_head()
-        if self.config.EMA:
-            self._average = copy.deepcopy(self.model)
-        parameters = self._freeze()
+        if config.EMA:
+            frozen = config.Global.freeze
+            self._average = ema.MovingAverage(config.EMA, self.model, frozen, self._blend)
+        parameters = self._parameters = self._trainable(self.model)
         if not parameters:
             raise UserError("Global.freeze leaves nothing to train")
-        self._parameters = parameters
-        self._muon = self._muon_for(parameters)
+        self._muon = muon.muon_for(config, self.model, parameters, self.library)
         taken = self._muon.velocities if self._muon else ()
         self._prepare_training({name: it for name, it in parameters.items() if name not in taken})
         self.model.eval()
 
-    def _trainable_layers(self, model: Any, kinds: Any) -> dict[str, Any]:
-        frozen = tuple(f"{name}." for name in self.config.Global.freeze)
-        return {
-            name: layer
-            for name, layer in self._layers(model).items()
-            if isinstance(layer, kinds) and not f"{name}.".startswith(frozen)
-        }
-
     def _add_mirror_head(self) -> None:
-        """Double the linear layer that gives the logits. It is told by what that does to them."""
         probe = np.random.default_rng(0).random((2, *self.config.Global.image_shape), np.float32)
-        wanted = np.tile(self.predict(probe), 2)
-        for name, layer in [*self._trainable_layers(self.model, self.library.nn.Linear).items()][
-            -1:
-        ]:
-            own = {key: it for key in ("weight", "bias") if (it := getattr(layer, key)) is not None}
-            self.mirror_head = MirrorHead([f"{name}.{key}" for key in own])
-            for key, parameter in own.items():
-                setattr(layer, key, self._doubled(parameter))
-            with suppress(Exception):  # The user's own forward may fail on it in any way.
-                if np.allclose(self._predict(probe), wanted, atol=0.02 * np.abs(wanted).max()):
-                    return
-            for key, parameter in own.items():
-                setattr(layer, key, parameter)
-        self.mirror_head = None
-        log.info("Images are not mirrored: the network doesn't end in a linear layer that trains")
+        candidates = [
+            layer
+            for layer in reversed(self._layers(self.model).values())
+            if isinstance(layer, self.library.nn.Linear)
+            and list(self._trainable(layer)) == ["weight"] + ["bias"] * (layer.bias is not None)
+            and self.config.Arch.class_num in layer.weight.shape
+        ]
+        self.mirror_head = mirror_head.add_mirror_head(
+            self.model, candidates, self._doubled, lambda: self._predict(probe)
+        )
+        if not self.mirror_head:
+            log.info("Images are not mirrored: the network's end is not a linear layer that trains")
 
-    def _muon_for(self, parameters: dict[str, Any]) -> FilterMuon | None:
-        settings = self.config.Optimizer
-        if not isinstance(settings, Muon):
-            return None
-        if self.config.AMP.precision(training=True) == "float16":
-            raise UserError("Muon can't follow float16's loss scaling; set AMP.dtype to bfloat16")
-        layouts = self._framework.como_layers(self.model)
-        filters = {
-            name: Filters(weight, *layouts.get(name.removesuffix(".conv.weight"), ()))
-            for name, weight in parameters.items()
-            if weight.ndim == 4
-        }
-        return FilterMuon(settings, filters, self.library)
+    def _training_mode(self, model: Any) -> None:
+        model.train()
+        layers = self._layers(model)
+        for name in self.config.Global.freeze:
+            layers[name].eval()
 
     def step(
         self,
@@ -128,78 +114,75 @@ class Backend(ABC):
         lr: float,
         seed: int,
         mirrored: np.ndarray | None = None,
-    ) -> Any:
+    ) -> list[Any]:
         """One update that lowers -sum(targets * log_softmax(logits)), in `update_freq` pieces.
 
         `mirrored` marks the images for the mirror head. Returns the logits, for `to_numpy`.
         """
-        if mirrored is not None:
-            targets = targets_by_half(targets, mirrored)
-        if not self.model.training:
-            self.model.train()
-            for layer in self._frozen:
-                layer.eval()
-        self._seed(seed)
         count = len(images)
-        pieces = max(1, min(self.config.Global.update_freq, count // 2))
-        logits = [
-            self._backpropagate(images[start:end], targets[start:end], last=end == count)
-            for start, end in pairwise(count * piece // pieces for piece in range(pieces + 1))
-        ]
+        if mirrored is None:
+            mirrored = np.zeros(count, bool)
+        if self.mirror_head:
+            targets = mirror_head.targets_by_half(targets, mirrored)
+        elif mirrored.any():
+            raise ValueError("images are mirrored, but there is no mirror head to train on them")
+        if not self.model.training:
+            self._training_mode(self.model)
+        self._seed(seed)
+        pieces, outputs = max(1, min(self.config.Global.update_freq, count // 2)), []
+        for start, end in pairwise(count * piece // pieces for piece in range(pieces + 1)):
+            logits = self._backpropagate(images[start:end], targets[start:end], last=end == count)
+            outputs.append(self._own_half(logits, mirrored[start:end]))
         if self._muon:
             self._muon.step(lr)
         self._update(lr)
-        if ema := self.config.EMA:
-            self._blend(ema.decay_at(self._averaged_steps))
-            self._averaged_steps += 1
-        return logits, mirrored
+        if self._average:
+            self._average.update()
+        return outputs
+
+    def _own_half(self, logits: Any, mirrored: np.ndarray) -> Any:
+        if not self.mirror_head:
+            return logits
+        classes = self.config.Arch.class_num
+        second = self._upload(mirrored[:, None].astype(np.float32)) > 0
+        return self.library.where(second, logits[:, classes:], logits[:, :classes])
 
     def predict(self, images: np.ndarray) -> np.ndarray:
         """The scored model's logits."""
         if self.scored_model.training:
             self.scored_model.eval()
-        return self._predict(images)[:, : self.config.Arch.class_num]
+        logits = self._predict(images)
+        self._check_logits(logits.shape, len(images))
+        return logits[:, : self.config.Arch.class_num]
 
     def refresh_statistics(self, batches: Iterable[np.ndarray]) -> None:
         """Precise batch norm: the scored model's statistics become the means over `batches`."""
-        norms = self._trainable_layers(self.scored_model, self.batch_norms).values()
-        if not norms:
-            return
-        self.scored_model.eval()
-        momenta, seen = [getattr(norm, self.momentum_name) for norm in norms], 0
-        try:
-            for images in batches:
-                seen += len(images)
-                for norm in norms:
-                    norm.training = True
-                    setattr(norm, self.momentum_name, self._momentum(len(images) / seen))
-                self._predict(images)
-        finally:
-            for norm, momentum in zip(norms, momenta, strict=True):
-                norm.training = False
-                setattr(norm, self.momentum_name, momentum)
+        model = self.scored_model
+        self._training_mode(model)  # It shows which layers are frozen, by us or by the network.
+        layers = self._layers(model).values()
+        norms = [it for it in layers if it.training and isinstance(it, self.batch_norms)]
+        model.eval()
+        if norms:
+            average_statistics(norms, batches, self._predict, self.momentum_name, self._momentum)
 
     def adopt_leaders_statistics(self) -> None:
         """Each process has batch norm statistics of its own, and the first one's are saved."""
         if self._team.size > 1:
             for tensor in self.scored_model.state_dict().values():
                 if tensor.ndim == 1:
-                    self._team.collectives.broadcast(tensor, 0)
+                    self.library.distributed.broadcast(tensor, 0)
 
-    def to_numpy(self, outputs: Any) -> np.ndarray:
-        pieces, mirrored = outputs
-        logits = np.concatenate([self._fetch(piece) for piece in pieces])
-        return logits if mirrored is None else own_half(logits, mirrored)
+    def to_numpy(self, tensors: list[Any]) -> np.ndarray:
+        """The tensors, joined along the batch, on the host. This waits for the device."""
+        return np.concatenate([self._fetch(tensor) for tensor in tensors])
 
     def snapshot(self) -> tuple[Arrays, Arrays]:
         """Copies of the scored weights, and of all else that training needs to carry on."""
         state = self._optimizer_state()
         if self._muon:
-            state |= {_MUON + name: self._fetch(it) for name, it in self._muon.velocities.items()}
-        if self._average is not None:
-            weights = self._framework.get_weights(self.model)
-            state |= {_UNAVERAGED + key: array for key, array in weights.items()}
-            state[_AVERAGED_STEPS] = np.array(self._averaged_steps)
+            state |= {muon.PREFIX + k: self._fetch(it) for k, it in self._muon.velocities.items()}
+        if self._average:
+            state |= self._average.state()
         weights = self._framework.get_weights(self.scored_model)
         if self.mirror_head:
             weights, second_half = self.mirror_head.split(weights)
@@ -207,18 +190,18 @@ class Backend(ABC):
         return weights, state
 
     def restore(self, weights: Arrays, state: Arrays) -> None:
-        state = dict(state)
-        self._averaged_steps = int(state.pop(_AVERAGED_STEPS, 0))
+        if bool(self.mirror_head) != any(key.startswith(mirror_head.PREFIX) for key in state):
+            raise RunError("the checkpoint and the network differ in having a mirror head")
         if self.mirror_head:
             weights = self.mirror_head.join(weights, state)
         self._framework.set_weights(self.scored_model, weights)
-        if self._average is not None:
-            self._framework.set_weights(self.model, {k: state[_UNAVERAGED + k] for k in weights})
+        if self._average:
+            self._average.set_state(state)
         if self._muon:
             self._muon.velocities = {
-                k: self._upload(state[_MUON + k]) for k in self._muon.velocities
+                k: self._upload(state[muon.PREFIX + k]) for k in self._muon.velocities
             }
-        ours = _UNAVERAGED, _MUON
+        ours = *ema.PREFIXES, muon.PREFIX, mirror_head.PREFIX
         self._set_optimizer_state({k: v for k, v in state.items() if not k.startswith(ours)})
 
     def _check_logits(self, shape: Any, images: int) -> None:
@@ -233,12 +216,25 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def connect(cls, device: str) -> Any:
-        """Join the launcher's other processes. Returns the framework's `distributed` module."""
+    def connect(cls, device: str) -> Messages:
+        """Join the launcher's other processes."""
+
+    @staticmethod
+    @abstractmethod
+    def on_cpu() -> AbstractContextManager[Any]:
+        """While it lasts, new models and tensors are made on the CPU."""
 
     @staticmethod
     @abstractmethod
     def has_gpu() -> bool: ...
+
+    @abstractmethod
+    def _build_model(self) -> Any:
+        """Set the device up, and build the config's network on it."""
+
+    @abstractmethod
+    def _why_not(self, precision: str) -> str | None:
+        """Why the device can't compute in float16 or bfloat16, if it can't."""
 
     @abstractmethod
     def _layers(self, model: Any) -> dict[str, Any]: ...
@@ -252,8 +248,12 @@ class Backend(ABC):
         """The momentum at which a batch has this share of batch norm's statistics."""
 
     @abstractmethod
-    def _freeze(self) -> dict[str, Any]:
-        """Keep gradients from the frozen layers. Returns the parameters that still train."""
+    def _freeze(self, layer: Any) -> None:
+        """Keep gradients from its parameters."""
+
+    @abstractmethod
+    def _trainable(self, layer: Any) -> dict[str, Any]:
+        """Its parameters that get gradients."""
 
     @abstractmethod
     def _prepare_training(self, optimised: dict[str, Any]) -> None:
@@ -274,8 +274,8 @@ class Backend(ABC):
         """Take the optimiser's step, and clear every gradient."""
 
     @abstractmethod
-    def _blend(self, decay: float) -> None:
-        """Move the averaged model towards the trained one."""
+    def _blend(self, pairs: list[tuple[Any, Any]], decay: float) -> None:
+        """Move the first tensor of each floating-point pair towards the second."""
 
     @abstractmethod
     def _upload(self, array: np.ndarray) -> Any: ...

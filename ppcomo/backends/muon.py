@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from ppcomo.config import Config
 from ppcomo.engine.optimizers import Muon
+from ppcomo.errors import UserError
+from ppcomo.frameworks import framework_of
+
+PREFIX = "muon/"
+"""Of the velocities' keys in the training state."""
 
 QUINTIC = 3.4445, -4.7750, 2.0315
 """Keller Jordan's coefficients: they lift small singular values fastest, to between 0.7 and 1.2."""
@@ -41,7 +47,8 @@ class FilterMuon:
                 if settings.use_nesterov:
                     update = gradient + settings.momentum * update
                 update = self._orthogonal_by_split(update, filters)
-                weight.subtract_(lr * (update + settings.filter_weight_decay * weight))
+                decay = 0.0 if settings.exempts(name) else settings.filter_weight_decay
+                weight.subtract_(lr * (update + decay * weight))
 
     def _orthogonal_by_split(self, update: Any, filters: Filters) -> Any:
         xp, splits, groups = self._xp, filters.splits, filters.groups
@@ -51,6 +58,23 @@ class FilterMuon:
         # A tall matrix has short rows; this gives every filter a step of the same length.
         matrices = matrices * max(1, rows / matrices.shape[2]) ** 0.5
         return xp.moveaxis(matrices.reshape([splits, groups, -1]), 0, 1).reshape(update.shape)
+
+
+def muon_for(
+    config: Config, model: Any, parameters: dict[str, Any], xp: ModuleType
+) -> FilterMuon | None:
+    """If the config asks for Muon, its step for the filters among `parameters`."""
+    if not isinstance(config.Optimizer, Muon):
+        return None
+    if config.AMP.precision(training=True) == "float16":
+        raise UserError("Muon can't follow float16's loss scaling; use bfloat16, or no AMP")
+    layouts = framework_of(model).como_layers(model)
+    filters = {
+        name: Filters(weight, *layouts.get(name.removesuffix(".conv.weight"), ()))
+        for name, weight in parameters.items()
+        if weight.ndim == 4
+    }
+    return FilterMuon(config.Optimizer, filters, xp)
 
 
 def orthogonalise(matrices: Any, xp: ModuleType) -> Any:

@@ -1,24 +1,27 @@
 """Training and prediction in Paddle: on the tuned CPU kernels where they run, else stock."""
 
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-from paddle.nn import functional as F
 
 from ppcomo import onednn
 from ppcomo.backends.base import Backend
-from ppcomo.backends.paddle_optimizers import StockOptimizer, TunedMomentum
-from ppcomo.config import Config
+from ppcomo.backends.paddle_optimizers import StockOptimizer, TunedMomentum, has_own_settings
 from ppcomo.engine.optimizers import Momentum
 from ppcomo.errors import UserError
 from ppcomo.models import build_model
 from ppcomo.process import thread_count
+from ppcomo.team import Messages
 from ppcomo.weights.layout import Arrays
+
+_CAPABILITIES = {"float16": 7, "bfloat16": 8}
+"""On an older GPU, `auto_cast` turns itself off."""
 
 
 class PaddleBackend(Backend):
@@ -26,8 +29,8 @@ class PaddleBackend(Backend):
     batch_norms = nn.layer.norm._BatchNormBase, nn.BatchNorm
     momentum_name = "_momentum"
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def _build_model(self) -> nn.Layer:
+        config = self.config
         if config.Global.to_static:
             raise UserError("Global.to_static is for the torch backend; Paddle trains eagerly here")
         self._why_stock = self._choose_kernels()
@@ -39,20 +42,23 @@ class PaddleBackend(Backend):
             onednn.set_threads(thread_count())
         self._tuned: dict[bool, onednn.TunedNetwork] = {}
         paddle.seed(config.Global.seed)
-        self.model = build_model(**config.model_options())
+        return build_model(**config.model_options())
 
     def _choose_kernels(self) -> str | None:
         """Why stock Paddle has to run, if it does."""
         if self.on_gpu:
             return "the tuned ones are for CPUs"
         wanted = self.config.Global.tuned_kernels
-        reason = onednn.unavailable_reason() if wanted else "Global.tuned_kernels is off"
-        if self.config.AMP.use_amp and (reason or not onednn.supports_bf16()):
-            raise UserError(
-                "AMP on a CPU needs the tuned kernels and a processor with bfloat16 "
-                f"({reason or 'this one lacks it'}); set -o AMP.use_amp=false"
-            )
-        return reason
+        return onednn.unavailable_reason() if wanted else "Global.tuned_kernels is off"
+
+    def _why_not(self, precision: str) -> str | None:
+        if self.on_gpu:
+            if paddle.device.cuda.get_device_capability()[0] < _CAPABILITIES[precision]:
+                return f"the {paddle.device.cuda.get_device_name()} lacks it"
+            return None
+        if self._why_stock:
+            return f"on a CPU it needs the tuned kernels ({self._why_stock})"
+        return None if onednn.supports_bf16() else "this processor lacks it"
 
     def describe(self) -> str:
         kernels = f"stock kernels ({self._why_stock})"
@@ -61,11 +67,21 @@ class PaddleBackend(Backend):
         return f"Paddle {paddle.__version__} on the {paddle.get_device()}: {kernels}"
 
     @classmethod
-    def connect(cls, device: str) -> Any:
+    def connect(cls, device: str) -> Messages:
         if not cls._uses_gpu(device):
             os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
         paddle.distributed.init_parallel_env()
-        return paddle.distributed
+        return _HostMessages()
+
+    @staticmethod
+    @contextmanager
+    def on_cpu() -> Iterator[None]:
+        device = paddle.get_device()
+        paddle.set_device("cpu")
+        try:
+            yield
+        finally:
+            paddle.set_device(device)
 
     @staticmethod
     def has_gpu() -> bool:
@@ -76,17 +92,22 @@ class PaddleBackend(Backend):
 
     def _doubled(self, parameter: Tensor) -> Tensor:
         twice = np.tile(parameter.numpy(), 2)
-        start = nn.initializer.Assign(twice)
-        return paddle.create_parameter(twice.shape, "float32", default_initializer=start)
+        attributes = paddle.ParamAttr(
+            initializer=nn.initializer.Assign(twice),
+            learning_rate=parameter.optimize_attr["learning_rate"],
+            regularizer=parameter.regularizer,
+        )
+        return paddle.create_parameter(twice.shape, "float32", attr=attributes)
 
     def _momentum(self, share: float) -> float:
         return 1 - share
 
-    def _freeze(self) -> dict[str, Tensor]:
-        for layer in self._frozen:
-            for parameter in layer.parameters():
-                parameter.stop_gradient = True
-        return {name: p for name, p in self.model.named_parameters() if not p.stop_gradient}
+    def _freeze(self, layer: nn.Layer) -> None:
+        for parameter in layer.parameters():
+            parameter.stop_gradient = True
+
+    def _trainable(self, layer: nn.Layer) -> dict[str, Tensor]:
+        return {name: p for name, p in layer.named_parameters() if not p.stop_gradient}
 
     def _predict(self, images: np.ndarray) -> np.ndarray:
         with paddle.no_grad():
@@ -97,17 +118,17 @@ class PaddleBackend(Backend):
         if not self._why_stock:
             if training not in self._tuned:
                 self._tuned[training] = onednn.TunedNetwork(model, precision)
-            logits = self._tuned[training](images)
-        elif precision == "float32":
-            logits = model(self._upload_images(images))
-        else:
-            with paddle.amp.auto_cast(dtype=precision, use_promote=self.config.AMP.use_promote):
-                logits = model(self._upload_images(images)).astype("float32")
-        self._check_logits(logits.shape, len(images))
-        return logits
+            return self._tuned[training](images)
+        if precision == "float32":
+            return model(self._upload_images(images))
+        with paddle.amp.auto_cast(dtype=precision):
+            return model(self._upload_images(images)).astype("float32")
 
     def _upload(self, array: np.ndarray) -> Tensor:
-        return paddle.to_tensor(array)
+        if not self.on_gpu:
+            return paddle.to_tensor(array)
+        # Only a copy from pinned memory returns without waiting for the device.
+        return paddle.to_tensor(array, place=paddle.CUDAPinnedPlace()).cuda(blocking=False)
 
     def _upload_images(self, images: np.ndarray) -> Tensor:
         return self._upload(images.transpose(0, 2, 3, 1)).transpose([0, 3, 1, 2])
@@ -128,7 +149,8 @@ class PaddleBackend(Backend):
             use_dynamic_loss_scaling=amp.use_dynamic_loss_scaling,
         )
         self._optimizer: TunedMomentum | StockOptimizer
-        if isinstance(settings, Momentum) and not self._why_stock:
+        plain = not any(map(has_own_settings, optimised.values()))
+        if isinstance(settings, Momentum) and plain and not self._why_stock:
             self._optimizer = TunedMomentum(settings, optimised)
         else:
             self._optimizer = StockOptimizer(settings, optimised, self._scaler)
@@ -137,8 +159,10 @@ class PaddleBackend(Backend):
         wrapped = self._trained is not self.model
         with self._trained.no_sync() if wrapped and not last else nullcontext():
             logits = self._forward(self._trained, images, training=True)
-            loss = -(self._upload(targets) * F.log_softmax(logits.reshape(targets.shape))).sum()
-            self._scaler.scale(loss).backward()
+            self._check_logits(logits.shape, len(images))
+            rows = logits.reshape(targets.shape)
+            gradient = loss_gradient(rows.detach(), self._upload(targets))
+            self._scaler.scale((rows * gradient).sum()).backward()
         if last and self._team.size > 1 and not wrapped:
             # DataParallel can't see into a PyLayer, and its documentation prescribes this instead.
             fused_allreduce_gradients(list(self._parameters.values()), None)
@@ -150,10 +174,9 @@ class PaddleBackend(Backend):
             parameter.clear_gradient(False)  # Zeroing would cost a pass now, and a sum later.
         self._tuned.pop(False, None)  # Evaluation's folded weights are out of date.
 
-    def _blend(self, decay: float) -> None:
-        averages, currents = (m.state_dict().values() for m in (self.scored_model, self.model))
+    def _blend(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
         with paddle.no_grad():
-            for average, current in zip(averages, currents, strict=True):
+            for average, current in pairs:
                 if paddle.is_floating_point(average):
                     average.scale_(decay).add_(current.scale(1 - decay))
 
@@ -170,3 +193,31 @@ class PaddleBackend(Backend):
         if (scale := state.pop("loss_scale", None)) is not None:
             self._scaler.set_init_loss_scaling(scale.item())
         self._optimizer.set_state(state)
+
+
+def loss_gradient(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of -sum(targets * log_softmax(logits)), with respect to the logits.
+
+    On a CPU, Paddle's `log_softmax` is quadratic in the classes, and the gradient of its
+    `cross_entropy` holds only for rows of targets that sum to 1.
+    """
+    # The floor is that of Paddle's own kernel. It keeps slow subnormal numbers out of the gradient.
+    shifted = (logits - logits.max(-1, keepdim=True)).clip(min=-64)
+    softmax = (shifted - shifted.exp().sum(-1, keepdim=True).log()).exp()
+    return softmax * targets.sum(-1, keepdim=True) - targets
+
+
+class _HostMessages:
+    """Paddle sends an object as a tensor on the current device, and waits for it there."""
+
+    def __init__(self) -> None:
+        self._group = paddle.distributed.new_group(backend="gloo")
+
+    def all_gather_object(self, gathered: list[Any], own: Any) -> None:
+        gathered.clear()  # Paddle appends to the list.
+        with PaddleBackend.on_cpu():
+            paddle.distributed.all_gather_object(gathered, own, self._group)
+
+    def broadcast_object_list(self, objects: list[Any], source: int) -> None:
+        with PaddleBackend.on_cpu():
+            paddle.distributed.broadcast_object_list(objects, source, self._group)

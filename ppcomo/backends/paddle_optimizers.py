@@ -65,6 +65,11 @@ class TunedMomentum:
             velocity[...] = state.get(key, 0)
 
 
+def has_own_settings(parameter: Tensor) -> bool:
+    """Whether its `ParamAttr` sets a rate or a regularizer, which only a stock optimiser reads."""
+    return parameter.optimize_attr["learning_rate"] != 1 or parameter.regularizer is not None
+
+
 def _stock(settings: optimizers.Optimizer, tensors: list[Tensor], decays: dict[str, float]) -> Any:
     if isinstance(settings, optimizers.AdamW):
         return paddle.optimizer.AdamW(
@@ -74,12 +79,13 @@ def _stock(settings: optimizers.Optimizer, tensors: list[Tensor], decays: dict[s
             apply_decay_param_fun=lambda name: decays[name] > 0,
         )
     for tensor in tensors:
-        if decays[tensor.name]:
+        if decays[tensor.name] and tensor.regularizer is None:  # As in Paddle, its own wins.
             tensor.regularizer = paddle.regularizer.L2Decay(decays[tensor.name])
     match settings:
         case optimizers.Adam(beta1=beta1, beta2=beta2, epsilon=epsilon):
             return paddle.optimizer.Adam(0.0, beta1, beta2, epsilon, tensors)
         case optimizers.Momentum(momentum=momentum, use_nesterov=nesterov):
             return paddle.optimizer.Momentum(0.0, momentum, tensors, nesterov)
-        case _:
+        case optimizers.SGD():
             return paddle.optimizer.SGD(0.0, tensors)
+    raise NotImplementedError(f"the paddle backend has no {settings.name}")
