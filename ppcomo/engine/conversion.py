@@ -1,10 +1,12 @@
 """Converting a weights file to another format, checked in both frameworks."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
+from ppcomo.backends import backend_class
 from ppcomo.config import Config
 from ppcomo.engine.trained import with_classes_of
 from ppcomo.errors import UserError
@@ -20,6 +22,14 @@ log = logging.getLogger(__name__)
 
 def convert(config: Config, source: Path, target: Path) -> float | None:
     """Write `target`. Returns the two frameworks' difference, or None if only one could run."""
+    with ExitStack() as stack:
+        # A GPU's convolutions round to TF32, which would fail the check on right weights.
+        for backend in filter(is_installed, PACKAGES):
+            stack.enter_context(backend_class(backend).on_cpu())
+        return _convert(config, source, target)
+
+
+def _convert(config: Config, source: Path, target: Path) -> float | None:
     format_of(target)
     file = read_weights(source)
     if target.exists() and target.samefile(file.path):
