@@ -2,18 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import TINY, assert_same_arrays
+from helpers import assert_same_arrays
+from stepping import ENGINES, IMAGES, TARGETS, network_of, start, weights_after
 
 from ppcomo import onednn
-from ppcomo.backends import create_backend
-from ppcomo.config import load_config
-from ppcomo.frameworks import framework_of
 
-ENGINES = {
-    "tuned": "Global.backend=paddle",
-    "stock": "Global.tuned_kernels=false",
-    "torch": "Global.backend=torch",
-}
 OPTIMIZERS = [
     ["Optimizer.name=Momentum"],
     ["Optimizer.use_nesterov=true", "Optimizer.one_dim_param_no_weight_decay=true"],
@@ -22,24 +15,6 @@ OPTIMIZERS = [
     ["Optimizer.name=Adam", "Optimizer.epsilon=1e-2"],
     ["Optimizer.name=AdamW", "Optimizer.epsilon=1e-2", "Optimizer.no_weight_decay_name=bn fc"],
 ]
-RANDOM = np.random.default_rng(0)
-IMAGES = RANDOM.standard_normal((5, 16, 3, 16, 16), np.float32)
-TARGETS = RANDOM.dirichlet(np.ones(3), (5, 16)).astype(np.float32) / 16
-
-
-def start(*overrides, weights=None):
-    common = ["Arch.class_num=3", "Optimizer.regularizer.coeff=0.1"]
-    backend = create_backend(load_config(TINY, [*common, *overrides]))
-    if weights:
-        framework_of(backend.model).set_weights(backend.model, weights)
-    backend.start_training()
-    return backend
-
-
-def weights_after(backend, steps=range(5)):
-    for step in steps:
-        backend.step(IMAGES[step], TARGETS[step], 0.01, seed=step)
-    return backend.snapshot()[0]
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=" ".join)
@@ -72,26 +47,75 @@ def test_muon_takes_each_split_of_a_grouped_layer_alone():
 @pytest.mark.parametrize("optimizer", [OPTIMIZERS[0], *OPTIMIZERS[3::2]], ids=" ".join)
 @pytest.mark.parametrize("engine", ENGINES.values())
 def test_a_snapshot_carries_on_exactly(engine, optimizer):
-    first, second = (start(engine, *optimizer, "EMA.decay=0.5", "EMA.warmup=false") for _ in range(2))
+    first, second = (start(engine, *optimizer, "EMA.decay=0.5") for _ in range(2))
     weights_after(first, range(2))
     second.restore(*first.snapshot())
     assert_same_arrays(weights_after(second, range(2, 5)), weights_after(first, range(2, 5)))
 
 
+@pytest.mark.parametrize(
+    ("settings", "decays"),
+    [
+        ("{decay: 0.75, warmup: false}", [0.75] * 5),
+        ("{decay: 0.2}", [0, 1 / 10, 2 / 11, 0.2, 0.2]),
+        ("{warmup: true}", [0, 1 / 10, 2 / 11, 3 / 12, 4 / 13]),
+    ],
+)
 @pytest.mark.parametrize("engine", ENGINES.values())
-def test_ema_averages_the_weights_of_each_step(engine):
+def test_ema_averages_the_weights_of_each_step(engine, settings, decays):
     plain = start(engine)
     expected = plain.snapshot()[0]
-    for step in range(5):
+    for step, decay in enumerate(decays):
         now = weights_after(plain, [step])
-        expected = {key: 0.75 * array + 0.25 * now[key] for key, array in expected.items()}
-    for key, array in weights_after(start(engine, "EMA.decay=0.75", "EMA.warmup=false")).items():
+        expected = {key: decay * array + (1 - decay) * now[key] for key, array in expected.items()}
+    for key, array in weights_after(start(engine, f"EMA={settings}")).items():
         np.testing.assert_allclose(array, expected[key], atol=1e-6, err_msg=key)
 
 
 @pytest.mark.parametrize("engine", ENGINES.values())
-def test_frozen_layers_keep_their_weights_and_statistics(engine):
-    backend = start(engine, "Global.freeze=[stem, stage2.0]")
+def test_an_average_that_was_saved_without_a_count_is_not_warmed_up_again(engine):
+    old, new = start(engine, "EMA={decay: 0.9, warmup: false}"), start(engine, "EMA.decay=0.9")
+    weights_after(old, range(2))
+    weights, state = old.snapshot()
+    del state["averaged_steps"]
+    new.restore(weights, state)
+    assert_same_arrays(weights_after(new, range(2, 5)), weights_after(old, range(2, 5)))
+
+
+@pytest.mark.parametrize("engine", ENGINES.values())
+def test_ema_averages_a_shared_layer_once(engine):
+    def network(xp):
+        fc = xp.nn.Linear(3, 3)
+        return network_of(xp, lambda self, x: self.a(self.b(x.mean([2, 3]))), a=fc, b=fc)
+
+    backend = start(engine, "EMA={decay: 0.5, warmup: false}", network=network)
+    before, after = backend.snapshot()[0], weights_after(backend, [0])
+    trained = backend.snapshot()[1]["unaveraged/a.weight"]
+    np.testing.assert_allclose(after["a.weight"], (before["a.weight"] + trained) / 2, atol=1e-7)
+
+
+@pytest.mark.parametrize("shape", [(16, 100), (16, 2, 100), (4, 10_000)], ids=str)
+def test_paddles_loss_gradient_holds_for_rows_of_any_sum(shape):
+    import paddle
+
+    from ppcomo.backends.paddle_backend import loss_gradient
+
+    random = np.random.default_rng(0)
+    logits = random.normal(300, 8, shape).astype(np.float32)
+    sums = random.uniform(-1, 3, (*shape[:-1], 1)).clip(0)
+    targets = (random.dirichlet([0.1] * shape[-1], shape[:-1]) * sums).astype(np.float32)
+    powers = np.exp(logits.astype(np.float64))
+    expected = powers / powers.sum(-1, keepdims=True) * sums - targets
+    found = loss_gradient(paddle.to_tensor(logits), paddle.to_tensor(targets)).numpy()
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
+    assert (sums == 0).any()
+    assert not found[sums[..., 0] == 0].any()
+
+
+@pytest.mark.parametrize("ema", ["EMA=null", "EMA.decay=0.9"])
+@pytest.mark.parametrize("engine", ENGINES.values())
+def test_frozen_layers_keep_their_weights_and_statistics(engine, ema):
+    backend = start(engine, ema, "Global.freeze=[stem, stage2.0]")
     before, after = backend.snapshot()[0], weights_after(backend)
     for key, array in before.items():
         assert np.array_equal(after[key], array) == key.startswith(("stem.", "stage2.0.")), key

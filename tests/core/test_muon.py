@@ -7,8 +7,7 @@ import torch
 from helpers import TINY
 
 from ppcomo import UserError
-from ppcomo.backends import create_backend
-from ppcomo.backends.muon import FilterMuon, Filters, orthogonalise
+from ppcomo.backends.muon import FilterMuon, Filters, muon_for, orthogonalise
 from ppcomo.config import load_config
 from ppcomo.engine.optimizers import Muon
 
@@ -56,7 +55,6 @@ def test_steps_equal_pytorchs(shape, nesterov):
 
 
 def test_float16_is_refused():
-    backend = create_backend(load_config(TINY, ["Arch.class_num=3", "Optimizer.name=Muon"]))
-    backend.config = backend.config.updated({"AMP": {"use_amp": True, "dtype": "float16"}})
-    with pytest.raises(UserError, match="bfloat16"):
-        backend.start_training()
+    config = load_config(TINY, ["Optimizer.name=Muon", "AMP={use_amp: true, dtype: float16}"])
+    with pytest.raises(UserError, match=r"Muon.*bfloat16"):
+        muon_for(config, torch.nn.Identity(), {}, torch)

@@ -36,6 +36,46 @@ def NoNorm(class_num, width):
     layers = [Conv(3, width, batch_norm=False), Como(width, 8, stride=2, batch_norm=False)]
     return {"body": layers, "head": Head(8, class_num)}
 """
+COUNT_GRAPHS = """
+import atexit, torch
+from torch._dynamo.utils import counters
+
+compile = torch.compile  # Tracing is what matters here, so no kernels are generated.
+torch.compile = lambda function, **_: compile(function, backend="aot_eager", dynamic=False)
+
+@atexit.register
+def report():
+    graphs, breaks = counters["stats"]["unique_graphs"], len(counters["graph_break"])
+    print(f"{graphs} graphs, {breaks} breaks\\n", end="")
+"""
+PRETEND_GPU = """
+import paddle
+from paddle import distributed
+
+devices, new_group, backends = ["gpu:0"], distributed.new_group, {}
+paddle.get_device = lambda: devices[-1]
+paddle.set_device = lambda device: devices.append(device)
+
+def spy(name, real):
+    def call(first, second, group=None):
+        print(f"{name} on {devices[-1]} over {backends.get(group)}\\n", end="")
+        return real(first, second, group)
+    setattr(distributed, name, call)
+
+def grouped(backend=None):
+    backends[group := new_group(backend=backend)] = backend
+    return group
+
+distributed.new_group = grouped
+for name in "all_gather_object", "broadcast_object_list":
+    spy(name, getattr(distributed, name))
+
+from ppcomo.team import join_team
+
+team = join_team("paddle", "cpu")
+print(f"{team.each(lambda: team.rank)} {team.from_leader(lambda: 7)} {devices[-1]}\\n", end="")
+raise SystemExit
+"""
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -78,6 +118,44 @@ def test_two_processes_equal_one_with_the_doubled_batch(folders, backend, tuned,
         np.testing.assert_allclose(read_weights("run/latest").arrays[key], array, atol=1e-6)
     for ours, theirs in zip(read_metrics("run"), read_metrics("alone"), strict=True):
         assert ours | {"images_per_second": 0} == pytest.approx(theirs | {"images_per_second": 0})
+
+
+def test_a_compiled_step_is_one_graph_across_processes(folders):
+    Path("count.py").write_text(NO_NORM + COUNT_GRAPHS)
+    settings = {"Global.backend": "torch", "Arch.name": "NoNorm", "Global.update_freq": 2}
+    settings["DataLoader.Train.sampler.batch_size"] = 5
+    output = finish("train", settings | {"Global.to_static": True}, "--import=count.py")
+    assert output.count("2 graphs, 0 breaks") == 2, output  # The other is `should_compile`'s trial.
+    finish("train", settings | {"Global.output_dir": "eager"}, "--import=count.py")
+    for key, array in read_weights("eager/latest").arrays.items():
+        np.testing.assert_allclose(read_weights("run/latest").arrays[key], array, atol=1e-6)
+
+
+def test_paddles_messages_stay_off_the_gpu():
+    Path("gpu.py").write_text(PRETEND_GPU)
+    output = finish("train", {"Global.backend": "paddle"}, "--import=gpu.py")
+    assert "[0, 1] 7 gpu:0" in output
+    calls = {line for line in output.splitlines() if " over " in line}
+    assert calls == {
+        f"{it} on cpu over gloo" for it in ("all_gather_object", "broadcast_object_list")
+    }
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", LAUNCHERS)
+def test_an_unreadable_image_in_one_process_stops_all_and_the_job_resumes(folders, backend):
+    settings = {"Global.backend": backend, "DataLoader.Train.sampler.batch_size": 2}
+    finish("train", settings | {"Global.output_dir": "unbroken"})
+    image = folders / "train/red/0.png"
+    whole = image.read_bytes()
+    image.write_bytes(whole[:100])
+    with start("train", settings) as job:
+        output = job.stdout.read()
+    assert job.returncode != 0
+    assert str(image) in output
+    image.write_bytes(whole)
+    assert "Resuming" in finish("train", settings)
+    assert_same_arrays(read_weights("run/latest").arrays, read_weights("unbroken/latest").arrays)
 
 
 @pytest.mark.parametrize("backend", LAUNCHERS)
