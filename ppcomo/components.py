@@ -1,6 +1,6 @@
 """Parts that a config picks by name: data sets, transforms, schedules, optimisers, losses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import GetCoreSchemaHandler
@@ -24,6 +24,19 @@ class Component(Settings):
 class Components(Registry[type[Component]]):
     def register(self, component: type[C]) -> type[C]:
         self.add(component.__name__, component)
+        return component
+
+
+class CheckedComponents(Components):
+    """Refuses to hand out a registered class whose own logic the engine would never call."""
+
+    def __init__(self, kind: str, home: str, runs: Callable[[type], bool], rule: str) -> None:
+        super().__init__(kind, home)
+        self._runs, self._rule = runs, rule
+
+    def __getitem__(self, name: str) -> type[Component]:
+        if not self._runs(component := super().__getitem__(name)):
+            raise UserError(f"{name} is registered, but this {self.kind} can't run: {self._rule}")
         return component
 
 

@@ -43,5 +43,12 @@ def _modules_in(folder: Path) -> dict[str, Path]:
 
 
 def digest(file: Path) -> str:
-    """Of a file's code. Comments and layout don't count."""
-    return hashlib.sha256(ast.unparse(ast.parse(file.read_bytes())).encode()).hexdigest()[:16]
+    """Of a file's code. Comments, docstrings and layout don't count."""
+    for node in ast.walk(tree := ast.parse(file.read_bytes())):
+        if isinstance(getattr(node, "body", None), list):
+            node.body = [it for it in node.body if not _is_text(it)]  # type: ignore[attr-defined]
+    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+
+
+def _is_text(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

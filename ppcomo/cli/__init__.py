@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (RunError, OSError) as error:
         return _fail(error, 1)
     except ModuleNotFoundError as error:
-        advice = "In a checkout, run `make install`, then `source .venv/bin/activate`."
+        advice = "In a checkout, run `make install`, then activate .venv."
         return _fail(f"this Python ({sys.executable}) lacks {error.name}. {advice}", 2)
 
 

@@ -144,12 +144,11 @@ class _Table:
         image = self.only(files, "image_column", "names the images")
         others = [n for n in everything if n != image]
         splits = [n for n in others if all(map(split_named, set(self.columns[n]) - {""}))]
-        if heading and self.has_header and len(others) != 1:
-            labels = [n for n in others if self.names[n] == heading]
-        else:
-            others = [n for n in others if n not in splits]
-            labels = self.chosen(request.label_column, needed=not heading)
-            labels = labels or self.label_columns(others)
+        others = [n for n in others if n not in splits]
+        labels = self.chosen(heading or request.label_column, needed=not heading)
+        if heading and self.has_header:  # A test table has the other columns, but may lack that.
+            others = [n for n in others if _LABEL_HEADING.fullmatch(self.names[n])]
+        labels = labels or self.label_columns(others)
         names = self.columns[image]
         rows = Rows(self.path, list(map(as_path, names)), [""] * len(names), list(self.lines))
         if labels:

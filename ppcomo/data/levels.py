@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, Field
 
-KNOTS = 33
+KNOTS = 65
 SAMPLES_AN_IMAGE = 20_000
 
 

@@ -13,7 +13,7 @@ from ppcomo.models import MODELS
 
 OPERATOR = Path(user_code.__file__).parent / "arch/como.py"
 """The file of ours that researchers edit in place."""
-OPERATOR_AS_SHIPPED = "356b0cf8f2b3047b"
+OPERATOR_AS_SHIPPED = "04baef47342165ab"
 _NETWORK_PACKAGES = ("ppcomo.arch", "ppcomo.torch_arch", "ppcomo.blueprints")
 
 

@@ -1,25 +1,34 @@
 """Converting a weights file to another format, checked in both frameworks."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
+from ppcomo.backends import backend_class
 from ppcomo.config import Config
-from ppcomo.engine.trained import with_classes_of
+from ppcomo.engine.trained import preprocessing_of, with_classes_of
 from ppcomo.errors import UserError
 from ppcomo.frameworks import PACKAGES, framework_of, is_installed
 from ppcomo.models import WrongBackend, build_model, network_of
 from ppcomo.weights.agreement import check_agreement
 from ppcomo.weights.formats import format_of, read_weights, write_weights
 from ppcomo.weights.loading import fit_weights
-from ppcomo.weights.record import Record
 
 log = logging.getLogger(__name__)
 
 
 def convert(config: Config, source: Path, target: Path) -> float | None:
     """Write `target`. Returns the two frameworks' difference, or None if only one could run."""
+    with ExitStack() as stack:
+        # A GPU's convolutions round to TF32, which would fail the check on right weights.
+        for backend in filter(is_installed, PACKAGES):
+            stack.enter_context(backend_class(backend).on_cpu())
+        return _convert(config, source, target)
+
+
+def _convert(config: Config, source: Path, target: Path) -> float | None:
     format_of(target)
     file = read_weights(source)
     if target.exists() and target.samefile(file.path):
@@ -41,10 +50,7 @@ def convert(config: Config, source: Path, target: Path) -> float | None:
     if len(models) == len(PACKAGES):
         images = np.random.default_rng(0).standard_normal((2, *config.Global.image_shape))
         difference = check_agreement(models[0], models[1], images.astype(np.float32))
-    record = Record(
-        network=network_of(model),
-        class_names=file.record.class_names,
-        class_num=config.Arch.class_num,
-    )
+    facts = {"network": network_of(model), "class_num": config.Arch.class_num, "checkpoint": None}
+    record = file.record.model_copy(update=facts | {"preprocessing": preprocessing_of(file)})
     write_weights(target, weights, framework_of(model).como_layers(model), record)
     return difference

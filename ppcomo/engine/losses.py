@@ -8,11 +8,25 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from ppcomo.components import Component, Components
+from ppcomo.components import CheckedComponents, Component
 from ppcomo.errors import UserError
 from ppcomo.settings import Amount, Fraction
 
-LOSSES = Components("loss", __name__)
+
+def _only_shapes_targets(kind: type) -> bool:
+    if not issubclass(kind, CELoss) or any(it in dir(kind) for it in ("forward", "__call__")):
+        return False
+    ours = kind.targets is CELoss.targets and kind.for_labels is CELoss.for_labels
+    return kind is CELoss or not ours
+
+
+LOSSES = CheckedComponents(
+    "loss",
+    __name__,
+    _only_shapes_targets,
+    "the backends compute cross-entropy alone, so a loss must be a subclass of CELoss that "
+    "overrides `targets` and has no `forward` or `__call__`",
+)
 
 
 @LOSSES.register

@@ -22,6 +22,7 @@ FREE_SETTINGS = (
     *("Global.output_dir", "Global.save_inference_dir", "Global.checkpoints", "Global.device"),
     *("Global.save_interval", "Global.keep_checkpoints", "Global.print_batch_step"),
     *("Global.use_visualdl", "Global.to_static", "Global.tuned_kernels", "Global.transforms"),
+    "AMP.use_promote",
     *("Global.eval_interval", "Global.early_stop_patience", "Infer."),
     *("DataLoader.Train.loader.", "DataLoader.Eval.loader.", "DataLoader.Eval.sampler."),
 )

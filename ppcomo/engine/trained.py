@@ -114,7 +114,7 @@ def with_classes_of(file: WeightsFile, config: Config) -> Config:
 
 
 def preprocessing_of(file: WeightsFile) -> Preprocessing | None:
-    if file.record.format == 1 and (progress := progress_beside(file)):
+    if not file.record.preprocessing and (progress := progress_beside(file)):
         return stored_config(progress["config"]).preprocessing()
     return file.record.preprocessing
 

@@ -122,5 +122,5 @@ def _system_families() -> list[str]:
 
 @cache
 def _coverage(family: str) -> frozenset[int]:
-    file = font_manager.findfont(font_manager.FontProperties([family]))
+    file = font_manager.findfont(font_manager.FontProperties(family=[family]))
     return frozenset(font_manager.get_font(file).get_charmap())

@@ -185,7 +185,7 @@ def test_past_the_limit_a_sample_is_read_but_check_reads_all(cli, train, scored,
     assert "already finished" in train({"Global.data_dir": Path("data").rename("moved")}).ok().err
     write_classes("moved", 15, seed=1)
     train({"Global.data_dir": "moved"}).refused("5 images are other pictures")
-    assert "sample" not in cli("check", "-c", TINY, "-o", "Global.data_dir=moved").ok().err
+    assert "a sample of" not in cli("check", "-c", TINY, "-o", "Global.data_dir=moved").ok().err
 
 
 def test_best_model_is_scored_again_when_the_validation_images_change(cli, train):

@@ -99,13 +99,14 @@ def test_a_finished_run_says_so_and_stays_as_it_is(train):
 
 
 def test_more_epochs_continue_and_keep_the_best_model(train, score, folders):
+    (folders / "test").rename(folders / "val")
     train(Global__use_visualdl=True).ok()
     best = Path("run/best_model.pdparams").read_bytes()
     assert score("run/best_model").json()["top1"] == max(
         it["eval_top1"] for it in read_metrics("run")
     )
     for old, new in [("red", "was_red"), ("blue", "red"), ("green", "blue"), ("was_red", "green")]:
-        (folders / "test" / old).rename(folders / "test" / new)  # From here on, scores are worse.
+        (folders / "train" / old).rename(folders / "train" / new)  # From here on, scores are worse.
     assert (
         "schedule is now that of a 5-epoch"
         in train(Global__epochs=5, Global__use_visualdl=True).ok().err

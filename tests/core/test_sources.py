@@ -20,12 +20,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppcomo import UserError
+from ppcomo.config import load_config
 from ppcomo.data.datasets import cifar
 from ppcomo.data.datasets.cifar import Cifar10, Cifar100
 from ppcomo.data.datasets.digits import Digits
-from ppcomo.data.datasets.image_folder import ImageFolder
 from ppcomo.data.datasets.list_file import ImageNetDataset
 from ppcomo.data.images import read_image
+from ppcomo.data.splits import Splitter
 
 PLANES = np.random.default_rng(0).integers(256, size=(6, 3072), dtype=np.uint8)
 NAMES = [f"class{n}" for n in range(10)]
@@ -126,23 +127,18 @@ def test_a_cut_off_or_oversized_archive_is_refused(tmp_path, monkeypatch):
         Cifar10(download=False).load(tmp_path, train=True)
 
 
-def test_held_out_images_are_never_trained_on(tmp_path):
+def test_a_fifth_of_the_digits_are_for_the_test(tmp_path):
     train, test = (Digits().load(tmp_path, train=flag) for flag in (True, False))
     assert (len(train), len(test)) == (1437, 360)
-    fit, held = (Digits(holdout=100).load(tmp_path, train=flag) for flag in (True, False))
-    assert (len(fit), len(held)) == (1337, 100)
-    pictures = [{image.tobytes() for image in part.images} for part in (fit, held, train, test)]
-    assert pictures[0] | pictures[1] == pictures[2]
-    assert not pictures[0] & pictures[1]
-    assert not pictures[2] & pictures[3]
+    assert not {it.tobytes() for it in train.images} & {it.tobytes() for it in test.images}
 
 
 def test_classes_keep_the_training_splits_numbers(folders):
     shutil.rmtree(folders / "test/green")
     (folders / "test").rename(folders / "val")
     (folders / "train/.ipynb_checkpoints").mkdir()
-    test = ImageFolder().load(folders, train=False)
-    assert (test.class_names, set(test.labels)) == (["blue", "green", "red"], {0, 2})
+    val = Splitter(load_config(TINY)).for_training().val
+    assert (val.class_names, set(val.labels)) == (["blue", "green", "red"], {0, 2})
 
 
 def test_a_class_only_in_the_test_split_is_refused(cli, folders):
