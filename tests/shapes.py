@@ -11,7 +11,7 @@ KINDS = ("cross", "frame", "square")
 def shape(kind, random, size=(32, 32), centre=None):
     """Greys from 0 to 1: a light shape on noise."""
     width, height = size
-    x, y = centre or random.integers(-3, 4, 2) + [width // 2, height // 2]
+    x, y = centre or random.integers(-3, 4, 2) + np.array(size) // 2
     down, across = np.mgrid[-y : height - y, -x : width - x]
     reach = np.maximum(abs(down), abs(across))
     mask = {

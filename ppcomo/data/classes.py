@@ -33,6 +33,11 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def folded(name: str) -> str:
+    """The same for names that differ only in letter case, width or kind of space."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def in_order(names: Iterable[str]) -> list[str]:
     """By name; or by value if all are numbers, so that the class `10` is number 10."""
     names = sorted(set(names))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from ppcomo.data.classes import is_number, tidy
+from ppcomo.data.classes import folded, is_number, tidy
 from ppcomo.data.images import SUFFIXES
 from ppcomo.data.source import Request, split_named
 from ppcomo.errors import UserError
@@ -66,7 +66,7 @@ def read_list(path: Path, delimiter: str = " ") -> Rows:
         rows.files.append(as_path(_unquoted(fields[0])))
         rows.labels.append(label)
         rows.lines.append(number)
-    _refuse_stray_text(rows)
+    _refuse_slips(rows)
     return rows
 
 
@@ -75,9 +75,18 @@ def _unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "\"'" else text
 
 
-def _refuse_stray_text(rows: Rows) -> None:
-    """A lone word among class numbers is a slip, and would turn them all into names."""
-    words = {it: count for it, count in Counter(rows.labels).items() if it and not is_number(it)}
+def _refuse_slips(rows: Rows) -> None:
+    """A name in two spellings would be two classes; a lone word makes all numbers names."""
+    counts = Counter(rows.labels).most_common()
+    words = {it: count for it, count in counts if it and not is_number(it)}
+    usual: dict[str, str] = {}
+    for word in words:
+        first = usual.setdefault(folded(word).rstrip("."), word)
+        if tidy(first) != tidy(word) and len(word) > 1:  # `a` and `A` are two letters.
+            raise UserError(
+                f"{rows.locate(rows.labels.index(word))}: is {word!r} the class {first!r}? Spell "
+                "them alike, or else give them names that differ more."
+            )
     if words and max(words.values()) == 1 and 2 * len(words) <= len(rows.labels):
         index = rows.labels.index(word := next(iter(words)))
         raise UserError(f"{rows.locate(index)}: expected a class number, but found {word[:200]!r}")
@@ -112,17 +121,18 @@ def read_labels(
 
 
 class _Table:
-    """The header is the row above the first that names an image. Titles above it are ignored."""
+    """The header is the fullest row above the first that names an image. Titles are ignored."""
 
     def __init__(
         self, path: Path, rows: list[tuple[int, list[str]]], is_image: Callable[[str], object]
     ) -> None:
         self.path, self.is_image = path, is_image
         first = next(n for n, (_, row) in enumerate(rows) if any(map(self.is_file_name, row)))
-        self.lines, body = zip(*rows[first:], strict=True)
-        header = rows[first - 1][1] if first else []
-        self.has_header = len(list(filter(None, header))) > 1 or len(body[0]) == 1
-        header = header if self.has_header else []
+        # pandas leaves its first column unnamed.
+        fullest = max(range(first), key=lambda n: sum(map(bool, rows[n][1][1:])), default=0)
+        self.has_header = first > 0 and any(rows[fullest][1][1:])
+        header = rows[fullest][1] if self.has_header else []
+        self.lines, body = zip(*rows[fullest + 1 if header else first :], strict=True)
         width = max(len(header), len(body[0]))
         for line, row in zip(self.lines, body, strict=True):
             if any(row[width:]) or (header and any(row[len(header) :])):
@@ -153,13 +163,13 @@ class _Table:
         rows = Rows(self.path, list(map(as_path, names)), [""] * len(names), list(self.lines))
         if labels:
             label = self.only(labels, "label_column", "holds the labels")
-            rows.labels = self.columns[label]
+            rows.labels = [" ".join(it.split()) for it in self.columns[label]]
             rows.heading = self.names[label] if self.has_header else None
         if splits:
             rows.splits = list(map(split_named, self.columns[splits[0]]))
         if "" in names:
             raise UserError(f"{rows.locate(names.index(''))}: no image in {self.names[image]}")
-        _refuse_stray_text(rows)
+        _refuse_slips(rows)
         return rows
 
     def chosen(self, name: str | None, needed: bool = True) -> list[int]:

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path, PurePath
 
-from ppcomo.data.classes import folder_names, is_number, labelled, number_of, own_names, tidy
+from ppcomo.data.classes import (
+    folded,
+    folder_names,
+    is_number,
+    labelled,
+    number_of,
+    own_names,
+    tidy,
+)
 from ppcomo.data.images import find_images, visible_entries
 from ppcomo.data.label_files import (
     LIST_SUFFIXES,
@@ -98,7 +106,7 @@ class Tree:
         """Tables leave out folders and suffixes, and Windows ignores the letter case."""
         index = defaultdict(list)
         for path in self._paths:
-            name = _folded(path.rpartition(os.sep)[2])
+            name = folded(path.rpartition(os.sep)[2])
             for key in {name, name.rpartition(".")[0] or name}:
                 index[key].append(path)
         return index
@@ -110,12 +118,10 @@ class Tree:
             not name.lower().endswith(LIST_SUFFIXES) and os.path.isfile(path)  # noqa: PTH113
         ):
             return [path]
-        *above, last = [step for step in _folded(name).split("/") if step not in (".", "..")] or [
-            ""
-        ]
+        *above, last = [step for step in folded(name).split("/") if step not in (".", "..")] or [""]
         found = []
         for path in self._by_name.get(last, ()):
-            steps = _folded(path[len(str(self.root)) :].replace(os.sep, "/")).split("/")[1:-1]
+            steps = folded(path[len(str(self.root)) :].replace(os.sep, "/")).split("/")[1:-1]
             if all(a == b for a, b in zip(reversed(above), reversed(steps), strict=False)):
                 found.append((min(len(above), len(steps)), path))
         return sorted(path for agreed, path in found if agreed == max(found)[0])
@@ -150,10 +156,6 @@ class Tree:
         return notes
 
 
-def _folded(name: str) -> str:
-    return tidy(name).casefold()
-
-
 def _some(words: Iterable[str]) -> str:
     words = list(words)
     return ", ".join(words[:5]) + (f" and {len(words) - 5:,} more" if words[5:] else "")
@@ -182,7 +184,7 @@ def _folders_or_lists(
     if problem:
         raise problem
     _refuse_disagreement(folders, listed, tree)
-    notes[:] = folder_notes
+    notes[:] = folder_notes + ([] if stands else notes)
     return folders, False
 
 
@@ -311,7 +313,11 @@ def _from_label_files(
         paths = list(filter(split_of, paths))
     tables: dict[str, Rows] = {}
     heading = None
-    for path in sorted(paths, key=lambda path: SPLITS.index(split_of(path) or "train")):
+    for path in sorted(
+        paths, key=lambda it: (_names_classes(it), SPLITS.index(split_of(it) or "train"))
+    ):
+        if tables and _names_classes(path):
+            continue
         if path.suffix.lower() in _WORKBOOKS:
             if not any(it.suffix.lower() in TABLE_SUFFIXES for it in paths):
                 raise UserError(f"{path} may hold labels: save it as CSV, or move it away")
@@ -319,8 +325,8 @@ def _from_label_files(
             rows = read_labels(path, partial(tree.matches, folder=path.parent), request, heading)
             if rows and any(rows.labels):
                 tables[tree.name(path)], heading = rows, heading or rows.heading
-            elif rows:
-                notes.append(f"{tree.name(path)} has no labels")
+            elif rows or path.suffix.lower() in TABLE_SUFFIXES:
+                notes.append(f"{tree.name(path)} gives no image a label")
     splits = {name: split_of(rows.path) or "train" for name, rows in tables.items()}
     parts: dict[str, Part] = {}
     for split, name in _one_a_split(dict(splits), tree.root).items():
@@ -397,9 +403,13 @@ def _listed_classes(parts: dict[str, Part], tree: Tree, notes: list[str]) -> dic
     return {str(n): names[n] for n in sorted(names)} | {it: names[n] for it, n in numbers.items()}
 
 
+def _names_classes(path: Path) -> bool:
+    return bool(_CLASS_NAMES.fullmatch(path.name))
+
+
 def _names_beside(path: Path, lists: set[Path]) -> dict[int, str] | None:
     beside = [Path(entry.path) for entry in visible_entries(path.parent)]
-    files = [it for it in beside if _CLASS_NAMES.fullmatch(it.name) and it not in lists]
+    files = [it for it in beside if _names_classes(it) and it not in lists]
     namings = [read_class_names(file) for file in files]
     if any(names != namings[0] for names in namings):
         raise UserError(f"{_some(map(str, files))} name the classes differently; keep one")

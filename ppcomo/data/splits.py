@@ -80,30 +80,31 @@ class Splitter:
                 name: self._untrained(scorer, it, trained).limited(scorer.limit)
                 for name, it in scored.items()
             }
-        self._announce({"train": train, **scored}, source)
+        self._announce({"train": train, **scored}, source, scoring=False)
+        if not numbered and pool.class_names and len(pool.class_names) == 1:
+            raise UserError(
+                f"all the training images are of one class, {pool.class_names[0]}, so there is nothing "
+                "to learn. Put them in a folder for each class, or add a list or table of labels."
+            )
         inventory = Inventory(everything, trained, held)
         return Splits(train, scored.get("val"), scored.get("test"), inventory)
 
     def for_scoring(self) -> Dataset:
         """The validation images if there are any, else the test images, else the held-out ones."""
         scorer = self.config.split("Eval").dataset
-        dataset, name = None, "val"
-        if self.scores_held_out():
-            pool = with_classes(self._training_pool(self._pool_source()), self.class_names)
-            if not self.past.shares_most_with(identities(pool)) and not scorer.holdout:
-                dataset, self._origins[name] = (
-                    pool,
-                    self._origins["train"],
-                )  # Other data: all of it.
-            elif len(held := self._hold_out(pool, needed=not self._part_name(scorer))):
-                dataset = self._held_out(pool, held)
-        if dataset is None:
-            name = self._part_name(scorer) or "test"
+        name = self._part_name(scorer)
+        if name and not scorer.holdout:
             dataset = self._scored_part(scorer, name)
+        else:
+            pool = with_classes(self._training_pool(self._pool_source()), self.class_names)
+            if scorer.holdout or self.past.shares_most_with(identities(pool)):
+                dataset, name = self._held_out(pool, self._hold_out(pool, needed=True)), "val"
+            else:  # Other images than the run's: all of them.
+                dataset, name = pool, "train"
         if len(self.past.trained):
             dataset = self._untrained(scorer, dataset, self.past.trained)
         dataset = dataset.limited(scorer.limit)
-        self._announce({name: dataset}, scorer)
+        self._announce({name: dataset}, scorer, scoring=True)
         return dataset
 
     def for_calibration(self) -> Dataset:
@@ -236,8 +237,8 @@ class Splitter:
         cause = "each class has just one" if fresh.any() else "the network has trained on them"
         if needed and not held.any():
             raise UserError(
-                f"no images can be held out for scoring: {cause}. Add val/ or test/ images, or "
-                "train with -o Global.eval_during_train=false."
+                f"no images can be held out for scoring: {cause}. Score val/ or test/ images instead, "
+                "without `holdout`; or train with -o Global.eval_during_train=false."
             )
         if not held.any():
             self._warn(f"No training images can be held out, since {cause}")
@@ -254,10 +255,10 @@ class Splitter:
     def _say(self, level: int, message: str) -> None:
         log.log(logging.DEBUG if self.quiet else level, "%s", message)
 
-    def _announce(self, datasets: Mapping[str, Dataset], source: Source) -> None:
+    def _announce(self, datasets: Mapping[str, Dataset], source: Source, *, scoring: bool) -> None:
         uses = {"train": "to train on", "val": "to validate on", "test": "to test on"}
         parts = [
-            f"{len(datasets[name]):,} images {use if 'train' in datasets else 'to score'}"
+            f"{len(datasets[name]):,} images {'to score' if scoring else use}"
             + (f" ({self._origins[name]})" if self._origins.get(name) else "")
             for name, use in uses.items()
             if name in datasets

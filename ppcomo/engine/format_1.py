@@ -44,12 +44,12 @@ def inventory(
     if train.fingerprint() == progress["data"][0] and not (redrawn and then.holdout):
         return Inventory(identities(pool), _set(train), _set(pool.sample(slice(then.holdout or 0))))
     if holds_out:
-        raise UserError(
-            f"the run in {folder} drew its held-out images by position, and its images have "
-            "changed since, so those that it trained on can't be told from them. Put the images "
-            "back as they were, or score others: -o DataLoader.Train.dataset.holdout=None "
-            "-o DataLoader.Eval.dataset.holdout=None"
+        log.warning(
+            "The run in %s drew its held-out images by position, and its images have changed "
+            "since, so any of them may have been trained on",
+            folder,
         )
+        return Inventory(identities(pool), _set(pool))
     return Inventory()
 
 

@@ -244,6 +244,7 @@ def test_ambiguous_columns_are_listed_and_can_be_chosen(cli):
         ("t.xlsx", b"PK", "save it as CSV"),
         ("t.csv", b"f,y\n0.png,cat\n", "could be any of a/0.png, b/0.png"),
         ("t.csv", b"f,y\na/0.png,cat\nb/0.png,big, cat", "line 3: more cells"),
+        ("t.csv", b"f,y\na/0.png,cat\nb/0.png,Cat", "line 3: is 'Cat' the class 'cat'"),
         ("t.txt", b"a/0.png 0 1\nb/0.png 1 0", "one class"),
         ("t.txt", b"a/0.png 0\nb/0.png l", "line 2: expected a class number"),
     ],
@@ -258,6 +259,17 @@ def test_labels_that_cant_be_trusted_never_give_way_to_the_folders(name, content
 def test_a_missing_file_is_never_replaced_by_its_namesake():
     make("a/0.png", "b/1.png", **{"t.csv": "f,y\nb/0.png,x\nb/1.png,y"})
     assert found() == {"train": {"b/0.png": "x", "b/1.png": "y"}}
+
+
+def test_a_missing_first_image_is_not_taken_for_the_header():
+    make("i/1.png", "i/2.png", **{"t.csv": "id,n,label\n0,5,x\n1,6,y\n2,6,x"})
+    assert found() == {"train": {"0": "x", "i/1.png": "y", "i/2.png": "x"}}
+
+
+def test_an_empty_table_doesnt_leave_one_class_to_train_on(cli):
+    make(*(f"images/{n}.png" for n in range(9)), **{"t.csv": "file,label"})
+    result = cli("train", "-c", TINY, "-o", "Global.data_dir=d")
+    result.refused("one class, images", "t.csv gives no image a label")
 
 
 def test_a_list_that_contradicts_the_class_folders_is_refused():

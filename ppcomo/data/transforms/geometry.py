@@ -16,6 +16,7 @@ from ppcomo.errors import UserError
 from ppcomo.settings import Count, Fraction, Whole, key_error
 
 MAX_RESIZED_PIXELS = 2**27
+WARP_MARGIN = 0.2
 _FILTERS: dict[str, dict[str, int]] = {
     "cv2": {
         "nearest": cv2.INTER_NEAREST,
@@ -153,33 +154,33 @@ class RandCropImageV2(_Crop):
 
 @TRANSFORMS.register
 class RandWarp(Transform):
-    """Shifts and zooms the middle of the image. The margins give way, so nothing is cut off."""
+    """Shifts and zooms the middle of the image. The margins give way, so nothing is cut off.
+
+    `shift` is the most that the middle moves and `zoom` that its edges do, as shares of a side.
+    """
 
     shift: Fraction = 0.125
     zoom: Fraction = 0.05
-    """These are the most, as shares of a side, by which the middle moves and each edge of it."""
-    margin: Fraction = 0.2
-    nearest: bool = False
+
+    @model_validator(mode="after")
+    def _within_the_margin(self) -> "RandWarp":
+        if self.shift + self.zoom > WARP_MARGIN:
+            raise key_error("shift", f"and `zoom` should add up to at most {WARP_MARGIN}")
+        return self
 
     def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        rows, columns = (self._places(length, draws) for length in images.shape[1:3])
-        warped = np.empty_like(images, order="C")
+        rows, columns = (self._origins(length, draws) for length in images.shape[1:3])
+        warped = np.empty(images.shape, images.dtype)
         for image, down, across, target in zip(images, rows, columns, warped, strict=True):
             grid = np.meshgrid(across, down)
-            cv2.remap(
-                image,
-                *grid,
-                cv2.INTER_NEAREST if self.nearest else cv2.INTER_LINEAR,
-                target,
-                cv2.BORDER_REPLICATE,
-            )
+            cv2.remap(image, *grid, cv2.INTER_LINEAR, target, cv2.BORDER_REPLICATE)
         return warped
 
-    def _places(self, length: int, draws: Draws) -> np.ndarray:
+    def _origins(self, length: int, draws: Draws) -> np.ndarray:
         """Along one axis, where in each image each new pixel comes from."""
-        along, knots = np.linspace(0, 1, length), [0, self.margin, 1 - self.margin, 1]
+        along, knots = np.linspace(0, 1, length), [0, WARP_MARGIN, 1 - WARP_MARGIN, 1]
         shift, zoom = (draws.uniform(-most, most)[:, None] for most in (self.shift, self.zoom))
-        shift = (shift * (length - 1)).round() / max(length - 1, 1)  # Whole pixels stay sharp.
+        shift = (shift * (length - 1)).round() / max(length - 1, 1)  # Whole pixels blur less.
         moves = shift * np.interp(along, knots, [0, 1, 1, 0])
         moves += zoom * np.interp(along, knots, [0, 1, -1, 0])
         return ((along + moves) * (length - 1)).astype(np.float32)
