@@ -36,12 +36,13 @@ def require(name: str) -> None:
         raise UserError(f"{name} is not a backend. {suggest(name, PACKAGES)}")
     if not is_installed(name):
         raise UserError(f"{_INSTALL[name]}.")
-    if platform.system() == "Windows":
-        _load_torch_first(needed=name == "torch")
+    load_torch_first(needed=name == "torch")
 
 
-def _load_torch_first(needed: bool) -> None:
+def load_torch_first(needed: bool = False) -> None:
     """On Windows, PyTorch's DLLs fail to load once Paddle's are in the process."""
+    if platform.system() != "Windows":
+        return
     from importlib import metadata
 
     if "paddle" not in sys.modules:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from ppcomo.errors import UserError
+from ppcomo.frameworks import load_torch_first
 from ppcomo.process import thread_count
 
 imported: list[Path] = []
@@ -22,7 +23,8 @@ def import_file(path: Path) -> None:
         raise UserError(f"--import {path}: no such Python file")
     if (path := path.resolve()) in imported:
         return
-    thread_count()  # Before the file imports Paddle.
+    thread_count()  # These two come before the file imports Paddle.
+    load_torch_first()
     sys.path.append(str(path.parent))
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, TINY, Result, write_folders
 from hypothesis import settings
 
+from ppcomo import user_code
 from ppcomo.cli import main
 from ppcomo.frameworks import PACKAGES
 from ppcomo.process import thread_count
@@ -27,6 +28,8 @@ def scratch_folder(tmp_path, monkeypatch):
     """Each test works in its own folder, and finds no data set of the user's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PPCOMO_DATA", str(tmp_path / "data"))
+    monkeypatch.setattr(user_code, "imported", [])
+    monkeypatch.setattr(user_code, "sources", {})
 
 
 @pytest.fixture

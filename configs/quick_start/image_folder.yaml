@@ -1,6 +1,6 @@
-# Your own images: FOLDER/train/<class>/ and FOLDER/test/<class>/ (or val/).
+# Your own images: class folders, lists or a table, with or without splits (docs/own-data.md).
 #   python tools/train.py -c configs/quick_start/image_folder.yaml -o Global.data_dir=FOLDER
-# The classes come from the folders, and the transforms and the stem from image_shape.
+# The classes come from the data, and the transforms and the stem from image_shape.
 Global:
   epochs: 30
   image_shape: [3, 224, 224]

@@ -13,7 +13,7 @@ from ppcomo.data.draws import Draws
 from ppcomo.data.images import UnreadableImage
 from ppcomo.data.levels import Levels
 from ppcomo.data.source import Dataset
-from ppcomo.data.transform import apply_transforms
+from ppcomo.data.transform import BatchTransform, apply_transforms
 from ppcomo.data.transforms.geometry import flipped
 from ppcomo.data.transforms.pixels import decoding_for
 from ppcomo.errors import UserError
@@ -97,27 +97,39 @@ class Batches:
     ) -> Generator[Batch, None, None]:
         """This process's share, which may be empty, of each batch from position `start` on.
 
-        `mirror` mirrors each image in every second epoch. `sample` gives that many random batches.
+        `mirror` mirrors each image in every second epoch. `sample` gives that many random batches,
+        unmixed.
         """
         order = np.arange(len(self.dataset))
         if self.shuffle or sample:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
 
+        mixes = [] if sample else self.split.dataset.batch_transform_ops
+
         def make(position: int) -> Batch:
             indices = order[self._bounds[position] : self._bounds[position + 1]]
             share = np.array_split(indices, self.team.size)[self.team.rank]
-            return self._batch(share, epoch, position, mirror) if len(share) else Batch.empty()
+            return (
+                self._batch(share, epoch, position, mixes, mirror) if len(share) else Batch.empty()
+            )
 
         return map_ahead(make, range(start, len(self))[:sample], self.split.loader.num_workers)
 
-    def _batch(self, indices: np.ndarray, epoch: int, position: int, mirror: bool) -> Batch:
+    def _batch(
+        self,
+        indices: np.ndarray,
+        epoch: int,
+        position: int,
+        mixes: list[BatchTransform],
+        mirror: bool,
+    ) -> Batch:
         if isinstance(self.dataset.images, np.ndarray):
             images = self._transform(self.dataset.images[indices], indices, epoch)
         else:
             images, indices = self._from_files(indices, epoch)
         targets = np.zeros((len(indices), self.class_num), np.float32)
         targets[np.arange(len(indices)), self.dataset.labels[indices]] = 1
-        for number, mix in enumerate(self.split.dataset.batch_transform_ops, start=1):
+        for number, mix in enumerate(mixes, start=1):
             random = np.random.default_rng([self.seed, epoch, position, number, self.team.rank])
             images, targets = mix(images, targets, random)
         mirrored = Draws.of(self.seed, epoch, indices).alternating() if mirror else None

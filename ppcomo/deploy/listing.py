@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from ppcomo.data.images import find_images
-from ppcomo.data.label_files import LIST_SUFFIXES
+from ppcomo.data.layout.label_files import LIST_SUFFIXES
 from ppcomo.errors import UserError
 from ppcomo.files import read_text
 

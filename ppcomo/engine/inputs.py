@@ -71,7 +71,7 @@ class TrainingInputs:
         if settings.early_stop_patience and not settings.eval_during_train:
             raise UserError("Global.early_stop_patience needs Global.eval_during_train")
         splitter = Splitter(config, past or Inventory(), resumed.class_names if resumed else None)
-        splits = splitter.for_training(numbered=resumed is not None)
+        splits = splitter.for_training(resumed=resumed is not None)
         config = with_facts_of(splits.train, config, new_run=resumed is None)
         count = class_count(splits.train, config.Arch.class_num)
         train = Batches(

@@ -125,11 +125,13 @@ def test_normalising_and_padding_equal_plain_numpy():
     st.integers(1, 90),
     st.sampled_from([(16, 16), (20, 12), (72, 80)]),
     st.booleans(),
+    st.sampled_from(["whole_image", "crop_and_flip"]),
 )
-def test_default_transforms_fit_any_picture(height, width, shape, training):
+def test_default_transforms_fit_any_picture(height, width, shape, training, preset):
     pictures = np.zeros((2, height, width, 3), np.uint8)
     pictures.flags.writeable = False
-    [batch] = batches_of(pictures, 2, ops=default_transforms(*shape, training=training)).epoch()
+    ops = default_transforms(*shape, training=training, preset=preset)
+    [batch] = batches_of(pictures, 2, ops=ops).epoch()
     assert (batch.images.shape, batch.images.dtype) == ((2, 3, *shape), np.float32)
 
 
@@ -140,3 +142,8 @@ def test_a_workers_failure_arrives_in_order_and_leaves_no_thread():
     with pytest.raises(ZeroDivisionError):
         next(stream)
     assert threading.active_count() == before
+
+
+def test_a_strip_is_not_enlarged_beyond_reason():
+    with pytest.raises(UserError, match="too many"):
+        transformed("ResizeImage", np.zeros((1, 1, 10**6, 3), np.uint8), resize_short=16)

@@ -104,6 +104,13 @@ def test_another_folder_is_scored_whole(cli, train):
     assert cli("eval", "-c", "run", o=BEST | {"Global.data_dir": "new"}).json()["images"] == 12
 
 
+def test_a_split_folder_of_the_run_is_scored_whole_unless_it_was_trained_on(cli, train):
+    write_splits("data", 8, 5)
+    train().ok()
+    assert cli("eval", "-c", "run", o=BEST | {"Global.data_dir": "data/val"}).json()["images"] == 15
+    cli("eval", "-c", "run", o=BEST | {"Global.data_dir": "data/train"}).refused("has trained on")
+
+
 def test_images_that_were_all_trained_on_cant_be_held_out_afterwards(cli, train):
     write_classes("data", 6)
     train({"Global.eval_during_train": False}).ok()

@@ -261,6 +261,19 @@ def test_a_missing_file_is_never_replaced_by_its_namesake():
     assert found() == {"train": {"b/0.png": "x", "b/1.png": "y"}}
 
 
+def test_class_folders_for_training_beside_a_table_for_validation():
+    classes("train"), make("val/a.png", "val/b.png", **{"val.csv": "f,y\na.png,dog\nb.png,dog"})
+    assert counts() == {"train": {"cat": 2, "dog": 2}, "val": {"dog": 2}}
+
+
+def test_test_images_that_are_copied_to_val_pick_nothing():
+    classes("train"), classes("test", 3)
+    shutil.copytree("d/test", "d/val")
+    assert split_up().val is None
+    make("val/cat/own.png")
+    assert (len(split_up().val), len(split_up().test)) == (1, 6)
+
+
 def test_a_missing_first_image_is_not_taken_for_the_header():
     make("i/1.png", "i/2.png", **{"t.csv": "id,n,label\n0,5,x\n1,6,y\n2,6,x"})
     assert found() == {"train": {"0": "x", "i/1.png": "y", "i/2.png": "x"}}

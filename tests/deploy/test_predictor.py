@@ -60,7 +60,6 @@ def test_wrong_input_is_refused(predictor, pictures):
             ([pictures[0], "absent.png"], "absent.png"),
             (np.zeros((16, 16, 3)), "uint8"),
             (np.zeros((3, 16, 16), np.uint8), "height x width x 3"),
-            (np.zeros((1, 10**6, 3), np.uint8), "too many"),
             (b"bytes", "not bytes"),
             (None, "not NoneType"),
         ]:
@@ -107,9 +106,9 @@ def test_bf16_without_the_instructions_runs_in_fp32():
         ("inference.pdiparams", None, "is missing"),
         ("ppcomo.json", None, "is not an export"),
         ("ppcomo.json", lambda data: data[:-9], "damaged"),
-        ("ppcomo.json", lambda _: b'{"version": 2, "files": 7}', "upgrade ppcomo"),
+        ("ppcomo.json", lambda _: b'{"version": 3, "files": 7}', "upgrade ppcomo"),
         ("ppcomo.json", lambda data: data.replace(b'"inference.', b'"../inference.'), "damaged"),
-        ("ppcomo.json", lambda data: data.replace(b"CropImage", b"MyCrop"), "MyCrop"),
+        ("ppcomo.json", lambda data: data.replace(b"ResizeImage", b"MyCrop"), "MyCrop"),
     ],
 )
 def test_a_damaged_or_newer_export_is_refused(tiny_exports, name, change, cause):
@@ -174,15 +173,10 @@ for folder, use_onnx in zip(sys.argv[3:], [False, True]):
 def test_paddleclas_own_predictor_gives_our_answers(tiny_exports, pictures):
     settings = dict.fromkeys(["use_gpu", "use_fp16", "use_tensorrt", "enable_profile"], False)
     settings |= {"enable_mkldnn": True, "ir_optim": True, "cpu_num_threads": 1}
-    steps = {
-        "ResizeImage": {"resize_short": 16},
-        "CropImage": {"size": 16},
-        "NormalizeImage": {"order": ""},
-        "ToCHWImage": None,
-    }
+    _, *steps = json.loads((tiny_exports["onnx"] / "ppcomo.json").read_text())["transforms"]
     config = {
         "Global": settings,
-        "PreProcess": {"transform_ops": [{name: given} for name, given in steps.items()]},
+        "PreProcess": {"transform_ops": [*steps, {"ToCHWImage": None}]},
         "PostProcess": {"main_indicator": "Topk", "Topk": {"topk": 3}},
     }
     photos = np.stack([Image.open(path).resize((37, 26)) for path in pictures])

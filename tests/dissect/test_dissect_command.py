@@ -139,7 +139,7 @@ def test_wins_are_counted_and_a_split_that_never_wins_is_named(cli, tmp_path, ba
     assert f">{', '.join(map(str, idle))}</td>" in (folder / "index.html").read_text()
 
     config = load_config(TINY, [f"{key}={value}" for key, value in overrides.items()])
-    layer, images = "stage3.0.shortcut", Images.at(list(map(str, photos)))
+    layer, images = "stage3.0.shortcut", Images.at(list(map(str, photos)), config)
     maps = winner_maps(Subject("", config).open(), images, [4, 1], {layer: [3]})
     splits = np.stack([traced[f"{layer}.splits.{split}"] for split in range(3)])
     np.testing.assert_array_equal(maps[layer][0], splits.argmax(axis=0)[[4, 1], 3])

@@ -134,3 +134,20 @@ def test_the_time_limit_stops_the_run_under_way_and_starts_no_other(cli, folders
     assert "and saved" in result.err and "error" not in result.err
     [run] = Path("output/runs").glob("*/*/*")
     assert load_config(run / "config.yaml").Global.seed == 0
+
+
+def test_a_run_of_other_code_is_trained_again_and_the_others_are_not(start):
+    Path("queue.yaml").write_text(f"runs: [{{configs: '{TINY}', models: [VGG11, Small]}}]")
+
+    def reproduce(source):
+        Path("own.py").write_text(source)
+        process = start("reproduce", "queue.yaml", "--time-limit=59", "-oGlobal.epochs=1")
+        log = process.communicate()[1]
+        assert process.returncode == 0, log
+        return [
+            len(list(Path("output/runs/ImageFolder", it).iterdir())) for it in ("VGG11", "Small")
+        ]
+
+    assert reproduce(OWN_MODELS) == [1, 1]
+    assert reproduce(OWN_MODELS + "# A comment.") == [1, 1]
+    assert reproduce(OWN_MODELS.replace("4", "6")) == [1, 2]

@@ -15,6 +15,8 @@ def run(args: Namespace) -> None:
     from ppcomo.data.splits import Splitter
     from ppcomo.engine.checking import find_problems
 
+    if config.DataLoader.Eval:
+        config = config.updated({"Global.eval_during_train": True})
     splitter, count = Splitter(config, read_all=True), 0
     for problem in find_problems(splitter):
         print(problem, flush=True)

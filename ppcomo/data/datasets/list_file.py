@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ppcomo.data.classes import is_number, labelled, own_names
-from ppcomo.data.label_files import read_list
+from ppcomo.data.layout.label_files import read_list
 from ppcomo.data.source import SOURCES, Found, Request, Source, split_of_section
 from ppcomo.errors import UserError
 from ppcomo.settings import Location

@@ -1,0 +1,108 @@
+"""Reading what a config's `Train` and `Eval` sections name, in the classes of one network."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppcomo.data.classes import folder_names, with_classes
+from ppcomo.data.identity import Inventory, identified
+from ppcomo.data.source import Dataset, Found, Request, Source
+from ppcomo.errors import UserError
+
+if TYPE_CHECKING:
+    from ppcomo.config import Config
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Sections:
+    """`past` is what the network has been through, and `class_names` are its classes."""
+
+    config: "Config"
+    past: Inventory = field(default_factory=Inventory)
+    class_names: list[str] | None = None
+    read_all: bool = False
+    quiet: bool = False
+    warnings: list[str] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)
+    _found: dict[str, Found] = field(default_factory=dict)
+
+    def find(self, source: Source, *, train: bool) -> Found:
+        settings, names = self.config.Global, self.class_names
+        request = Request(
+            settings.data_dir, train, names, settings.image_column, settings.label_column
+        )
+        # Both sections often name one folder, which is then walked once.
+        where = source.model_dump(exclude=set(Source.model_fields), exclude_none=True)
+        key = repr([source.name, where, train if where or source.standard_split else None])
+        if key not in self._found:
+            self._found[key] = source.find(request)
+        return self._found[key]
+
+    def scored_split(self, scorer: Source) -> str | None:
+        return scorer.scored_part(self.find(scorer, train=scorer.mode == "train"))
+
+    def training_pool(self, source: Source) -> Dataset:
+        found = self.find(source, train=True)
+        name = source.mode if source.mode and source.mode in found.readers else "train"
+        pool = self._identified(source, self._read(source, name), "train")
+        self.origins["train"] = self.origins[name]
+        return pool
+
+    def scored_images(self, scorer: Source, name: str, *, identify: bool = True) -> Dataset:
+        dataset = with_classes(self._read(scorer, name), self.class_names)
+        if dataset.class_names and not self.class_names and not scorer.standard_split:
+            dataset = self._numbered_as_in_training(dataset)
+        return self._identified(scorer, dataset, name) if identify else dataset
+
+    def _read(self, source: Source, name: str) -> Dataset:
+        found = self.find(source, train=name == "train")
+        self.origins[name] = found.origins.get(name, "")
+        return source.read_part(found, name)
+
+    def _identified(self, source: Source, dataset: Dataset, name: str) -> Dataset:
+        place = source.place(self.config.Global.data_dir)
+        return identified(dataset, name, place, self.past, read_all=self.read_all)
+
+    def _numbered_as_in_training(self, dataset: Dataset) -> Dataset:
+        """Named classes, for a network that knows only a list's numbers."""
+        split = self.config.DataLoader.Train
+        if split and "train" in (found := self.find(split.dataset, train=True)).readers:
+            listed = split.dataset.read_part(found, "train")
+            if listed.class_names:
+                return with_classes(dataset, listed.class_names)
+            if folders := folder_names(listed.images, listed.labels.tolist()):
+                names = [folders.get(label, str(label)) for label in range(max(folders) + 1)]
+                return replace(with_classes(dataset, names), class_names=None)
+            raise UserError(
+                f"the training list numbers its classes, but {dataset.locate(0)} and the others "
+                "to be scored have only names for theirs. Score a list with the same numbers."
+            )
+        return dataset
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+        self.say(logging.WARNING, message)
+
+    def say(self, level: int, message: str) -> None:
+        log.log(logging.DEBUG if self.quiet else level, "%s", message)
+
+    def announce(self, datasets: Mapping[str, Dataset], source: Source, *, scoring: bool) -> None:
+        uses = {"train": "to train on", "val": "to validate on", "test": "to test on"}
+        parts = [
+            f"{len(datasets[name]):,} images {'to score' if scoring else use}"
+            + (f" ({self.origins[name]})" if self.origins.get(name) else "")
+            for name, use in uses.items()
+            if name in datasets
+        ]
+        first = next(iter(datasets.values()))
+        names = first.class_names or [str(label) for label in np.unique(first.labels)]
+        classes = f"{len(names):,} classes ({', '.join(names[:5])}{', ...' * (len(names) > 5)})"
+        notes = dict.fromkeys(note for found in self._found.values() for note in found.notes)
+        place = source.name if source.standard_split else source.place(self.config.Global.data_dir)
+        found = "; ".join([", ".join(parts), *notes])
+        self.say(logging.INFO, f"Found {classes} in {place}: {found}")
