@@ -92,6 +92,7 @@ def identified(
     known, before = _look_up(past.identities, FILE, files)
     known &= files != 0
     found = np.where(known, before[:, PICTURE], files)
+    known |= np.isin(files, past.trained)  # Never decoded, removed, and now back.
     new, firsts, copies = np.unique(files[~known], return_index=True, return_inverse=True)
     if read_all or (len(new) <= MAX_DECODED_FILES and len(new) * size <= MAX_DECODED_BYTES):
         firsts = np.flatnonzero(~known)[firsts]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppcomo.data.classes import folder_names, with_classes
-from ppcomo.data.identity import Inventory, identified
+from ppcomo.data.identity import Inventory, identified, identities
 from ppcomo.data.source import Dataset, Found, Request, Source
 from ppcomo.errors import UserError
 
@@ -30,6 +30,7 @@ class Sections:
     warnings: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
     _found: dict[str, Found] = field(default_factory=dict)
+    _read_now: list[np.ndarray] = field(default_factory=list)
 
     def find(self, source: Source, *, train: bool) -> Found:
         settings, names = self.config.Global, self.class_names
@@ -66,7 +67,13 @@ class Sections:
 
     def _identified(self, source: Source, dataset: Dataset, name: str) -> Dataset:
         place = source.place(self.config.Global.data_dir)
-        return identified(dataset, name, place, self.past, read_all=self.read_all)
+        # A file must be the same picture in every split, whether or not that one was decoded.
+        known = replace(
+            self.past, identities=np.concatenate([self.past.identities, *self._read_now])
+        )
+        dataset = identified(dataset, name, place, known, read_all=self.read_all)
+        self._read_now.append(identities(dataset))
+        return dataset
 
     def _numbered_as_in_training(self, dataset: Dataset) -> Dataset:
         """Named classes, for a network that knows only a list's numbers."""

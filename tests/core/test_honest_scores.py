@@ -151,6 +151,13 @@ def test_copies_across_splits_are_counted_and_never_trained_on(cli, train):
     assert "22 images to train on" in log
 
 
+def test_copies_are_found_when_only_one_split_is_small_enough_to_decode(train, monkeypatch):
+    monkeypatch.setattr(identity, "MAX_DECODED_FILES", 20)
+    write_splits("data", 8, 3)
+    shutil.copy("data/train/cross/0.png", "data/val/cross/copy.png")
+    assert "1 of the 10 val images are also training images" in train().ok().err
+
+
 def test_a_trained_image_that_moves_to_val_is_not_scored(train, scored):
     write_splits("data", 8, 3)
     train().ok()
