@@ -25,6 +25,8 @@ def load_config(
     given = {parse_override(override)[0] for override in overrides}
     if path.name == "config.yaml" and path.with_name("train.log").exists():
         tree = format_1.upgraded(tree)
+        if training and "Global.data_dir" in given:  # Other data has its own range.
+            overrides = ["Global.pixel_levels=None", *overrides]
         if given & _SHAPING_TRANSFORMS:
             _unlist_default_transforms(tree, str(name))
         # A run folder that was moved or copied must not write to where it came from.

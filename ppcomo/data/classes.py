@@ -69,10 +69,22 @@ def own_names(labels: Iterable[str]) -> dict[str, str]:
 
 def folder_names(files: Iterable[object], labels: Iterable[int]) -> dict[int, str] | None:
     """Each label's folder, if the folders and the labels divide the files alike."""
-    folders = (str(file).replace("\\", "/").split("/")[-2:][0] for file in files)
-    pairs = set(zip(labels, folders, strict=True))
+    homes = (str(file).replace("\\", "/").rpartition("/")[0] for file in files)
+    pairs = {
+        (label, home.rpartition("/")[2]) for label, home in set(zip(labels, homes, strict=True))
+    }
     names = {label: tidy(folder) for label, folder in sorted(pairs)}
     return names if len(pairs) == len(names) == len(set(names.values())) else None
+
+
+def folders_in_order(dataset: Dataset) -> list[str] | None:
+    """The folder of each of a list's class numbers, if there is one."""
+    if dataset.class_names or not isinstance(dataset.images, list):
+        return None
+    folders = folder_names(dataset.images, dataset.labels.tolist()) or {}
+    if len(folders) < 2 or max(folders) >= MAX_IMPLIED_CLASSES:
+        return None
+    return [folders.get(label, f"/{label}") for label in range(max(folders) + 1)]
 
 
 def with_classes(dataset: Dataset, known: list[str] | None) -> Dataset:

@@ -44,6 +44,8 @@ class Inventory:
     """Every picture that was ever trained on, those since removed included."""
     held_out: np.ndarray = field(default_factory=_nothing)
     """The pictures that were split off from the training images."""
+    folders: list[str] | None = None
+    """If the classes are a list's bare numbers, the folder that each one's images lie in."""
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -127,7 +127,12 @@ def read_samples(
 def samples_of(image: Image.Image, decoding: Decoding) -> np.ndarray:
     """The same for a Pillow image. One that is still on disk is read as its file would be."""
     name = getattr(image, "filename", "")
-    if name and getattr(image, "tile", None) and not image.tell() and Path(name).is_file():
+    on_disk = name and not image.tell() and Path(name).is_file()
+    # Loading leaves only the upper byte of deep colour.
+    if on_disk and (
+        getattr(image, "tile", None)
+        or (decoding.levels and image.mode.startswith("RGB") and is_deep(name))
+    ):
         return read_samples(name, decoding.draft, deep_colour=bool(decoding.levels))
     with _failing_as_unreadable(name or "an image"):
         return _samples(ImageOps.exif_transpose(image))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppcomo.data.classes import folder_names, with_classes
+from ppcomo.data.classes import folders_in_order, with_classes
 from ppcomo.data.identity import Inventory, identified, identities
 from ppcomo.data.source import Dataset, Found, Request, Source
 from ppcomo.errors import UserError
@@ -55,9 +55,7 @@ class Sections:
         return pool
 
     def scored_images(self, scorer: Source, name: str, *, identify: bool = True) -> Dataset:
-        dataset = with_classes(self._read(scorer, name), self.class_names)
-        if dataset.class_names and not self.class_names and not scorer.standard_split:
-            dataset = self._numbered_as_in_training(dataset)
+        dataset = self.in_our_classes(self._read(scorer, name), scorer)
         return self._identified(scorer, dataset, name) if identify else dataset
 
     def _read(self, source: Source, name: str) -> Dataset:
@@ -75,20 +73,21 @@ class Sections:
         self._read_now.append(identities(dataset))
         return dataset
 
-    def _numbered_as_in_training(self, dataset: Dataset) -> Dataset:
-        """Named classes, for a network that knows only a list's numbers."""
-        split = self.config.DataLoader.Train
-        if split and "train" in (found := self.find(split.dataset, train=True)).readers:
-            listed = split.dataset.read_part(found, "train")
-            if listed.class_names:
-                return with_classes(dataset, listed.class_names)
-            if folders := folder_names(listed.images, listed.labels.tolist()):
-                names = [folders.get(label, str(label)) for label in range(max(folders) + 1)]
-                return replace(with_classes(dataset, names), class_names=None)
+    def in_our_classes(self, dataset: Dataset, source: Source) -> Dataset:
+        """A network that knows only a list's numbers goes by the folders that those had."""
+        if self.class_names or source.standard_split:
+            return with_classes(dataset, self.class_names)
+        own, folders = dataset.class_names or folders_in_order(dataset), self.past.folders
+        if own and folders and {it for it in own if it[0] != "/"} <= set(folders):
+            return replace(with_classes(dataset, folders), class_names=None)
+        dataset = with_classes(dataset, None)
+        if dataset.class_names and (folders or len(self.past.trained)):
             raise UserError(
-                f"the training list numbers its classes, but {dataset.locate(0)} and the others "
-                "to be scored have only names for theirs. Score a list with the same numbers."
+                f"the network's classes are a list's numbers, but {dataset.locate(0)} and the "
+                "others to be scored have only names. Score a list with the same numbers."
             )
+        if dataset.class_names:
+            self.warn("The weights don't name their classes, so these are taken in order of name")
         return dataset
 
     def warn(self, message: str) -> None:

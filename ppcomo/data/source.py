@@ -21,7 +21,7 @@ SOURCES = Components("data set", "ppcomo.data.datasets")
 _SPLIT_WORDS = {
     split: re.compile(f"({words})(sets?|data|lists?|labels?|images?|imgs?)?")
     for split, words in {
-        "train": "train|training|训练",
+        "train": "train|training|trainval|训练",
         "val": "val|valid|validate|validation|dev|eval|evaluation|验证",
         "test": "tests?|testing|测试",
     }.items()
@@ -118,14 +118,16 @@ class Found:
 
 def split_named(name: str) -> str | None:
     """The split that a name such as `Valid`, `seg_test` or `train_list` stands for."""
-    words = re.findall(r"[a-z]+|训练|验证|测试", name.lower())
+    words = [it.lower() for it in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|训练|验证|测试", name)]
     found = {split for split, form in _SPLIT_WORDS.items() if any(map(form.fullmatch, words))}
     return found.pop() if len(found) == 1 else None
 
 
 def split_of_section(request: Request, place: Path) -> str:
     """The split of images that a section names outright: its own, unless they are called test."""
-    return "train" if request.train else "test" if split_named(place.stem) == "test" else "val"
+    in_test = _SPLIT_WORDS["test"].fullmatch(place.parent.name.lower()) and "test"
+    is_test = (split_named(place.stem) or in_test) == "test"
+    return "train" if request.train else "test" if is_test else "val"
 
 
 class Source(Component):

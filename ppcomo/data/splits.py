@@ -1,11 +1,11 @@
 """Which images train, which pick the checkpoint, and which only score it. They never overlap."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ppcomo.data.classes import class_count, with_classes
+from ppcomo.data.classes import class_count, folders_in_order, with_classes
 from ppcomo.data.identity import Inventory, identities, pictures
 from ppcomo.data.sections import Sections
 from ppcomo.data.source import Dataset, Source
@@ -38,6 +38,8 @@ class Splitter(Sections):
             pool = with_classes(pool, self.class_names)
         self.class_names = pool.class_names
         class_count(pool, self.config.Arch.class_num)
+        self.past = replace(self.past, folders=folders_in_order(pool))
+        self._count_conflicts(pool, source)
         scorer = self.config.split("Eval").dataset if self.config.Global.eval_during_train else None
         held, scored = NO_PICTURES, {}
         if self._holdout():
@@ -62,7 +64,10 @@ class Splitter(Sections):
                 "folder for each class, or add a list or table of their labels."
             )
         return Splits(
-            train, scored.get("val"), scored.get("test"), Inventory(everything, trained, held)
+            train,
+            scored.get("val"),
+            scored.get("test"),
+            Inventory(everything, trained, held, self.past.folders),
         )
 
     def for_scoring(self) -> Dataset:
@@ -74,11 +79,13 @@ class Splitter(Sections):
         else:
             split = self.config.DataLoader.Train
             source = split.dataset if split and scorer.holdout else scorer
-            dataset, name = with_classes(self.training_pool(source), self.class_names), "train"
+            dataset, name = self.in_our_classes(self.training_pool(source), source), "train"
             known = np.isin(pictures(dataset), np.union1d(past.trained, past.held_out))
             # Other images than those that the run split are all scored.
             if scorer.holdout or 2 * known.sum() > min(len(known), len(past.trained)):
                 dataset, name = self._held_out(dataset, self._hold_out(dataset, needed=True)), "val"
+        if scorer.mode == "test" != name and "train" in self.find(scorer, train=False).readers:
+            self.warn("There are no labelled test images, so these are the validation images")
         dataset = self._untrained(scorer, dataset, past.trained) if excludes else dataset
         dataset = dataset.limited(scorer.limit)
         self.announce({name: dataset}, scorer, scoring=True)
@@ -129,6 +136,17 @@ class Splitter(Sections):
                 del scored[name]
         return pool, scored
 
+    def _count_conflicts(self, pool: Dataset, source: Source) -> None:
+        if not source.standard_split:
+            order = np.argsort(pictures(pool), kind="stable")
+            same, differ = np.diff(pictures(pool)[order]) == 0, np.diff(pool.labels[order]) != 0
+            if len(clashes := np.flatnonzero(same & differ)):
+                first, second = (pool.locate(n) for n in order[clashes[0] : clashes[0] + 2])
+                self.warn(
+                    f"{len(clashes):,} training images repeat a picture under another label, such "
+                    f"as {first} and {second}"
+                )
+
     def _untrained(self, scorer: Source, dataset: Dataset, trained: np.ndarray) -> Dataset:
         seen = np.isin(pictures(dataset), trained)
         if scorer.standard_split or scorer.mode == "train" or not seen.any():
@@ -150,7 +168,7 @@ class Splitter(Sections):
         held = self._hold_out(pool, needed=not has_test)
         if not len(held) and not len(self.past.identities):
             self.warn("So early stopping goes by images that the starting weights have seen")
-            self.past = Inventory()
+            self.past = Inventory(folders=self.past.folders)
             return self._hold_out(pool, needed=False)
         return held
 
@@ -171,8 +189,8 @@ class Splitter(Sections):
         cause = "each class has just one" if fresh.any() else "the network has trained on them"
         if needed and not held.any():
             raise UserError(
-                f"no images can be held out for scoring: {cause}. Score val/ or test/ images "
-                "instead, without `holdout`; or train with -o Global.eval_during_train=false."
+                f"no images can be held out for scoring: {cause}. Give it other images, as val/ "
+                "or test/ and without `holdout`."
             )
         if not held.any():
             self.warn(f"No training images can be held out, since {cause}")

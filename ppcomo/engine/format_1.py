@@ -1,4 +1,4 @@
-"""What a run of format 1 was trained on. It stored only a fingerprint of its files' names."""
+"""What a run of format 1 knew of its data: its config, and a fingerprint of the files' names."""
 
 import logging
 from pathlib import Path
@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from ppcomo.config import Config, stored_config
-from ppcomo.data.classes import with_classes
+from ppcomo.data.classes import folders_in_order, with_classes
 from ppcomo.data.identity import Inventory, identified, identities, pictures
 from ppcomo.data.images import SUFFIXES
+from ppcomo.data.sections import Sections
 from ppcomo.data.source import Dataset
-from ppcomo.data.splits import Splitter
+from ppcomo.data.transform import default_transforms
 from ppcomo.errors import UserError
+from ppcomo.weights.record import Preprocessing
 
 log = logging.getLogger(__name__)
 _REDRAWN = "WARNING: Images were added, removed or relabelled since the run was saved\n"
@@ -22,35 +24,65 @@ _REDRAWN = "WARNING: Images were added, removed or relabelled since the run was 
 def inventory(
     progress: dict[str, Any], config: Config, class_names: list[str] | None, folder: Path
 ) -> Inventory:
-    """Its draw by position is made again, which is right if the images are as they were."""
-    then = stored_config(progress["config"]).split("Train").dataset
-    source = (config.DataLoader.Train or config.split("Eval")).dataset
-    holds_out = any(it and it.dataset.holdout for _, it in config.DataLoader)
+    """A checkpoint's own; or for format 1, its draw by position made again."""
+    if "inventory" in progress:
+        return Inventory(**progress["inventory"])
     try:
-        found = Splitter(config, class_names=class_names).find(source, train=True)
-        pool = with_classes(source.read_part(found, then.mode or "train"), class_names)
-    except UserError:
-        if holds_out:
+        then = stored_config(progress["config"])
+    except UserError:  # It names parts of the user's, which only a held-out score needs.
+        if any(it and it.dataset.holdout for _, it in config.DataLoader):
             raise
         return Inventory()
-    if then.name == "ImageFolder":
-        pool = pool.without(
-            np.array([not str(it).lower().endswith(SUFFIXES) for it in pool.images])
+    source, found = then.split("Train").dataset, None
+    log_file = folder / "train.log"
+    redrawn = log_file.exists() and _REDRAWN in log_file.read_text("utf-8", "replace")
+    for place in (then, config):  # The images may have been moved.
+        if (pool := _pool(place, source.mode, class_names)) is None:
+            continue
+        train = pool.sample(slice(source.holdout, None)).limited(source.limit)
+        if train.fingerprint() == progress["data"][0] and not (redrawn and source.holdout):
+            held_out = _set(pool.sample(slice(source.holdout or 0)))
+            return Inventory(identities(pool), _set(train), held_out, folders_in_order(pool))
+        holds_out = any(
+            it and it.dataset.holdout for _, it in [*then.DataLoader, *config.DataLoader]
         )
-    pool = identified(pool, "train", source.place(config.Global.data_dir), Inventory())
-    train = pool.sample(slice(then.holdout, None)).limited(then.limit)
-    history = folder / "train.log"
-    redrawn = history.exists() and _REDRAWN in history.read_text("utf-8", "replace")
-    if train.fingerprint() == progress["data"][0] and not (redrawn and then.holdout):
-        return Inventory(identities(pool), _set(train), _set(pool.sample(slice(then.holdout or 0))))
-    if holds_out:
+        found = found or (pool if place is then or holds_out else None)
+    if found and source.holdout:
         log.warning(
             "The run in %s drew its held-out images by position, and its images have changed "
             "since, so any of them may have been trained on",
             folder,
         )
-        return Inventory(identities(pool), _set(pool))
+    if found:
+        return Inventory(identities(found), _set(found), folders=folders_in_order(found))
     return Inventory()
+
+
+def preprocessing(tree: dict[str, Any]) -> Preprocessing:
+    """From its config, which may name models or data sets that aren't imported now."""
+    shape, split = tree["Global"]["image_shape"], tree["DataLoader"]["Eval"]
+    listed = split["dataset"]["transform_ops"] if split else tree["Infer"]["transforms"]
+    usual = default_transforms(*shape[1:], training=False, preset="crop_and_flip")
+    return Preprocessing(
+        image_shape=shape, preset="crop_and_flip", transforms=listed or usual, pixel_levels=None
+    )
+
+
+def _pool(config: Config, mode: str | None, class_names: list[str] | None) -> Dataset | None:
+    """The training images, as far as format 1 found them."""
+    if not (split := config.DataLoader.Train or config.DataLoader.Eval):
+        return None
+    source = split.dataset.model_copy(update={"download": False})
+    try:
+        found = Sections(config, class_names=class_names).find(source, train=True)
+        pool = with_classes(source.read_part(found, mode or "train"), class_names)
+    except UserError:
+        return None
+    if source.name == "ImageFolder":
+        pool = pool.without(
+            np.array([not str(it).lower().endswith(SUFFIXES) for it in pool.images])
+        )
+    return identified(pool, "train", source.place(config.Global.data_dir), Inventory())
 
 
 def _set(dataset: Dataset) -> np.ndarray:

@@ -33,20 +33,31 @@ def evaluation_batches(config: Config, dataset: Dataset, team: Team = ALONE) -> 
 def with_facts_of(dataset: Dataset, config: Config, *, new_run: bool = True) -> Config:
     """The config with what it leaves to the training images: classes, and deep images' scale."""
     facts: dict[str, object] = {"Arch.class_num": class_count(dataset, config.Arch.class_num)}
-    if new_run and not config.Global.pixel_levels and (levels := _levels_of(dataset)):
-        log.info("Images of more than 8 bits are scaled from %g to %g", levels[0], levels[-1])
+    if levels := config.Global.pixel_levels:
+        warn_of_clipping(dataset, levels)
+    elif new_run and (levels := fit_levels(_deep_images(dataset, LEVELS_FROM_IMAGES))):
         facts["Global.pixel_levels"] = list(levels)
+    if levels:
+        log.info("Images of more than 8 bits are scaled from %g to %g", levels[0], levels[-1])
     return config.updated(facts)
 
 
-def _levels_of(dataset: Dataset) -> Levels | None:
-    def deep_images(paths: list[str]) -> Iterator[np.ndarray]:
-        for path in filter(is_deep, paths):
-            with suppress(UnreadableImage):  # Training reports it.
-                yield read_samples(path)
+def warn_of_clipping(dataset: Dataset, levels: Levels | None) -> None:
+    images = _deep_images(dataset, LEVELS_FROM_IMAGES // 10) if levels else ()
+    shares = [np.mean((it < levels[0]) | (it > levels[-1])) for it in images if levels]
+    if levels and shares and (share := np.mean(shares)) > 0.1:
+        log.warning(
+            "%.0f%% of these images' values are outside the network's scale, %g to %g, and are "
+            "clipped (Global.pixel_levels)",
+            *(100 * share, levels[0], levels[-1]),
+        )
 
-    sample = dataset.limited(LEVELS_FROM_IMAGES).images
-    return fit_levels(deep_images(sample)) if isinstance(sample, list) else None
+
+def _deep_images(dataset: Dataset, among: int) -> Iterator[np.ndarray]:
+    sample = dataset.limited(among).images
+    for path in filter(is_deep, sample if isinstance(sample, list) else ()):
+        with suppress(UnreadableImage):  # The data loader reports it.
+            yield read_samples(path)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ppcomo.engine.run_folder import RunFolder
 from ppcomo.errors import UserError
 from ppcomo.team import Team
 from ppcomo.weights.checkpoint import Checkpoint, progress_beside
-from ppcomo.weights.formats import find_weights, read_weights
+from ppcomo.weights.formats import read_weights
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None
 def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None) -> TrainingInputs:
     """The data as the checkpoint's run knows it. What would make that another run is refused."""
     if checkpoint is None:
-        return TrainingInputs.of(config.settled(), team, _inventory_of_start(config))
+        return _inputs_of_new_run(config.settled(), team)
     saved, progress = stored_config(checkpoint.progress["config"]), checkpoint.progress
     config = config.settled(saved)
     config = config.updated({"Arch.class_num": config.Arch.class_num or saved.Arch.class_num})
@@ -63,13 +63,8 @@ def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None
         differences.append(f"the code in {', '.join(changed)} is not what it was")
     _refuse(differences and differences + moves, config)
 
-    if "inventory" in progress:
-        past = Inventory(**progress["inventory"])
-    else:
-        folder = (
-            config.Global.checkpoints.parent if config.Global.checkpoints else config.output_dir
-        )
-        past = format_1.inventory(progress, config, checkpoint.record.class_names, folder)
+    folder = config.Global.checkpoints.parent if config.Global.checkpoints else config.output_dir
+    past = format_1.inventory(progress, config, checkpoint.record.class_names, folder)
     try:
         inputs = TrainingInputs.of(config, team, past, checkpoint.record)
     except OtherClasses as error:
@@ -80,12 +75,26 @@ def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None
     return inputs
 
 
-def _inventory_of_start(config: Config) -> Inventory | None:
+def _inputs_of_new_run(config: Config, team: Team) -> TrainingInputs:
     """Weights of another run bring what they were trained on, which can't be held out now."""
-    if (path := config.Global.pretrained_model) and find_weights(path).suffix == ".pdparams":
-        stored = (progress_beside(read_weights(path)) or {}).get("inventory")
-        return stored and Inventory(trained=stored["trained"], held_out=stored["held_out"])
-    return None
+    if not config.Global.pretrained_model:
+        return TrainingInputs.of(config, team)
+    file = read_weights(config.Global.pretrained_model)
+    if progress := progress_beside(file):
+        no_data = config.updated(
+            {"DataLoader": None}
+        )  # These images may have nothing to do with it.
+        past = format_1.inventory(progress, no_data, file.record.class_names, file.path.parent)
+        return TrainingInputs.of(
+            config, team, Inventory(trained=past.trained, held_out=past.held_out)
+        )
+    inputs = TrainingInputs.of(config, team)
+    if (file.record.trained_on or file.record.checkpoint) and len(inputs.splits.inventory.held_out):
+        log.warning(
+            "Without its .pdstates, can't tell whether %s was trained on the held-out images",
+            file.path,
+        )
+    return inputs
 
 
 def _changed_settings(saved: Config, config: Config) -> dict[str, str]:
@@ -113,7 +122,7 @@ def _check_same_data(
     part = slice(None if "pictures" in progress else 1)
     if not Fingerprints.of(inputs.splits).agree(Fingerprints.stored_in(progress), part):
         _refuse(moves and [*moves, "the images there are not the same"], config)
-        log.warning("The run goes on with images that were added, removed or relabelled")
+        log.warning("Since the run was saved, images were added, removed or relabelled")
 
 
 def _refuse(differences: list[str], config: Config) -> None:

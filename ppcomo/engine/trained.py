@@ -4,13 +4,14 @@ import logging
 from dataclasses import dataclass, replace
 
 from ppcomo.backends import Backend, create_backend
-from ppcomo.config import Config, stored_config
+from ppcomo.config import Config
 from ppcomo.data.identity import Inventory, content_fingerprint
 from ppcomo.data.source import Dataset
 from ppcomo.data.splits import Splitter
 from ppcomo.data.transform import output_shape
 from ppcomo.engine import format_1
-from ppcomo.engine.code import changed_files, network_code
+from ppcomo.engine.code import changed_files, code_of, network_code
+from ppcomo.engine.inputs import warn_of_clipping
 from ppcomo.errors import UserError
 from ppcomo.weights.checkpoint import progress_beside
 from ppcomo.weights.formats import WeightsFile, read_weights
@@ -64,6 +65,9 @@ def _check_code(file: WeightsFile, config: Config) -> None:
             f"{file.path} was trained with your own code in {', '.join(then)}, and is another "
             "network without it. Add --import for that file, or make that edit again."
         )
+    if progress := progress_beside(file):  # It knows the transforms' code too.
+        now |= (used := code_of(config))
+        then = then | {name: it for name, it in progress.get("code", {}).items() if name in used}
     if file.record.trained_on and (changed := changed_files(then, now)):
         log.warning(
             "The code in %s is not what these weights were trained with", ", ".join(changed)
@@ -72,15 +76,16 @@ def _check_code(file: WeightsFile, config: Config) -> None:
 
 def scored_images(config: Config, file: WeightsFile) -> Dataset:
     """The config's evaluation images, without any that these weights were trained on."""
-    return Splitter(config, _inventory(config, file), file.record.class_names).for_scoring()
+    dataset = Splitter(config, _inventory(config, file), file.record.class_names).for_scoring()
+    warn_of_clipping(dataset, config.Global.pixel_levels)
+    return dataset
 
 
 def _inventory(config: Config, file: WeightsFile) -> Inventory:
     record, progress = file.record, progress_beside(file)
-    if progress and "inventory" in progress:
-        return Inventory(**progress["inventory"])
     if progress:
-        if file.path.stem == "best_model" and not config.split("Eval").dataset.standard_split:
+        is_own = not config.split("Eval").dataset.standard_split
+        if record.format == 1 and file.path.stem == "best_model" and is_own:
             log.info(
                 "This run picked best_model on test/ if there was one, which flatters it there"
             )
@@ -92,7 +97,8 @@ def _inventory(config: Config, file: WeightsFile) -> Inventory:
     if content_fingerprint(splits.train) != record.trained_on:
         raise UserError(
             f"can't tell which of these images {file.path} was trained on. Put its .pdstates "
-            "file beside it, or name other images: -o DataLoader.Eval.dataset.image_root=FOLDER"
+            "file beside it, or name images that it has never seen: "
+            "-o DataLoader.Eval.dataset.image_root=FOLDER"
         )
     return splits.inventory
 
@@ -115,7 +121,7 @@ def with_classes_of(file: WeightsFile, config: Config) -> Config:
 
 def preprocessing_of(file: WeightsFile) -> Preprocessing | None:
     if not file.record.preprocessing and (progress := progress_beside(file)):
-        return stored_config(progress["config"]).preprocessing()
+        return format_1.preprocessing(progress["config"])
     return file.record.preprocessing
 
 
@@ -130,14 +136,17 @@ def _preprocessing_as(trained: Preprocessing, config: Config) -> Config:
         }
     )
     key = "DataLoader.Eval.dataset.transform_ops" if config.DataLoader.Eval else "Infer.transforms"
-    as_trained = result.updated({key: trained.transforms})
     is_default = result.evaluation_transforms() == result.default_transforms("Eval")
-    if (
-        is_default
-        and settings.eval_shape in (None, shape)
-        and result.Global.transforms == trained.preset
-    ):
-        result = as_trained
+    is_asked = (
+        settings.eval_shape not in (None, shape) or result.Global.transforms != trained.preset
+    )
+    try:
+        as_trained = result.updated({key: trained.transforms})
+    except UserError:  # They name a transform of the user's, which isn't imported.
+        if is_default and not is_asked:
+            raise
+        return result
+    result = as_trained if is_default and not is_asked else result
     before, now = (output_shape(it.evaluation_transforms(), shape) for it in (as_trained, result))
     if before != now:
         log.warning("The weights were trained for %s pixels, and get %s", _size(before), _size(now))

@@ -10,14 +10,14 @@ from typing import Any
 from ppcomo.backends import create_backend
 from ppcomo.config import Config
 from ppcomo.data.batches import Batch
-from ppcomo.engine.best_model import final_test, score_best_model
 from ppcomo.engine.evaluation import evaluate
-from ppcomo.engine.inputs import TrainingInputs, report_skipped
+from ppcomo.engine.inputs import Fingerprints, TrainingInputs, report_skipped
 from ppcomo.engine.meter import Meter
 from ppcomo.engine.metrics import Tally
 from ppcomo.engine.progress import Progress
 from ppcomo.engine.recorder import Recorder
 from ppcomo.engine.reporting import log_evaluation
+from ppcomo.engine.rescoring import final_test, score_again
 from ppcomo.engine.resuming import inputs_to_train_on
 from ppcomo.engine.stopping import Stopped, stop_requests
 from ppcomo.errors import UserError
@@ -50,12 +50,24 @@ def train(
         progress = Progress.of(inputs, checkpoint)
         if reason := progress.finished(inputs.config):
             log.info("This run has already finished: %s", reason)
+            if _scores_other_images(inputs, checkpoint) and (
+                tally := score_again(inputs, "latest")
+            ):
+                log.info("The scored images have changed, so its last epoch is scored again")
+                scores = {"loss": tally.loss, **tally.accuracies()}
+                progress.history[-1] |= {f"eval_{name}": it for name, it in scores.items()}
         else:
             trainer = Trainer(inputs, progress, checkpoint, recorder, after_step)
             checkpoint = None  # It is as large as the model, twice over.
             with stop_requests() as stop:
                 trainer.run(stop)
         return [*progress.history[:-1], progress.history[-1] | final_test(inputs)]
+
+
+def _scores_other_images(inputs: TrainingInputs, checkpoint: Checkpoint | None) -> bool:
+    assert checkpoint
+    stored = Fingerprints.stored_in(checkpoint.progress)
+    return not Fingerprints.of(inputs.splits).agree(stored, slice(1, None))
 
 
 class Trainer:
@@ -99,8 +111,7 @@ class Trainer:
         log.info("Finished: %s. The run is in %s", reason, self.config.output_dir)
 
     def _rescore_best_model(self) -> None:
-        assert self.inputs.eval
-        progress, tally = self.progress, score_best_model(self.inputs, self.inputs.eval)
+        progress, tally = self.progress, score_again(self.inputs, "best_model")
         progress.metric, progress.metric_is_stale = None, False
         if tally:
             progress.improves(tally.accuracies()["top1"], tally.loss, progress.epoch)
@@ -154,10 +165,14 @@ class Trainer:
         settings, progress = self.config.Global, self.progress
         epoch, names = progress.epoch + 1, ["latest"]
         self.meter.log_epoch()
-        if settings.precise_bn:
+        is_due, is_kept = (
+            epoch % it == 0 for it in (settings.eval_interval, settings.save_interval)
+        )
+        is_due |= epoch == settings.epochs
+        if settings.precise_bn and (is_due or is_kept):
             self.team.each(self._refresh_statistics)
         scores: dict[str, Any] = dict.fromkeys(["loss", "top1", "top5"])
-        if self.inputs.eval and (epoch % settings.eval_interval == 0 or epoch == settings.epochs):
+        if self.inputs.eval and is_due:
             self.backend.adopt_leaders_statistics()
             tally = evaluate(
                 self.backend.predict, self.inputs.eval, self.config, lambda *_: self._stop_if(stop)
@@ -169,7 +184,7 @@ class Trainer:
                 names.append("best_model")
             best = scores["top1"] if "best_model" in names else progress.metric
             log.info("[Eval][Epoch %d][best metric: %s]", epoch, best)
-        if epoch % settings.save_interval == 0:
+        if is_kept:
             names.append(f"epoch_{epoch}")
         lr = self._rate(len(self.inputs.train) - 1)
         progress.close_epoch(lr, scores, Tally.of(self.config.Metric.Train))

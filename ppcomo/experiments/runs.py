@@ -62,6 +62,12 @@ class Run:
         return Fingerprints.stored_in(self._progress) if self._progress else None
 
     @property
+    def scored_its_training_images(self) -> bool:
+        """Format 1 did, if only the section `Eval` had a `holdout`."""
+        train, scored = (it and it.dataset.holdout for _, it in self.config.DataLoader)
+        return bool(scored and not train and self._progress and "pictures" not in self._progress)
+
+    @property
     def code(self) -> dict[str, str]:
         return self._progress.get("code", {})
 

@@ -211,6 +211,8 @@ def test_best_model_is_scored_again_when_the_validation_images_change(cli, train
         Path("data/val/more", name).rename(f"data/val/{name}/more")
     rescored = cli("eval", "-c", "run", o=BEST).json()["top1"]
     assert rescored < max(line["eval_top1"] for line in read_metrics("run"))
+    latest = cli("eval", "-c", "run", "-o", "Global.pretrained_model=run/latest").json()
+    assert train({"Global.epochs": 4}).json()["eval_top1"] == latest["top1"]
     assert f"best_model has {rescored}" in train({"Global.epochs": 6}).ok().err
     later = [line["eval_top1"] for line in read_metrics("run")[4:]]
     assert cli("eval", "-c", "run", o=BEST).json()["top1"] == max(rescored, *later)
@@ -253,7 +255,13 @@ def test_folders_are_scored_in_the_numbers_of_the_training_list(cli, train):
     Path("data/list.txt").write_text("".join(lines))
     listed = {"DataLoader.Train.dataset": "{name: ImageNetDataset, cls_label_path: data/list.txt}"}
     assert train(listed | {"Global.epochs": 10}).json()["eval_top1"] > 0.9
-    assert cli("eval", "-c", "run", o=BEST).json()["top1"] > 0.9
+    expected = cli("eval", "-c", "run", o=BEST).json()
+    assert cli("eval", "-c", TINY, o=BEST | {"Global.data_dir": "data/val"}).json() == expected
+    lines = [f"data/val/{it}/{n}.png {KINDS.index(it)}\n" for it in KINDS for n in range(4)]
+    Path("val.txt").write_text("".join(lines))
+    other = {"DataLoader.Eval.dataset": "{name: ImageNetDataset, cls_label_path: val.txt}"}
+    assert cli("eval", "-c", "run", o=BEST | other).json() == expected
+    assert expected["top1"] > 0.9
 
 
 def test_a_class_that_loses_its_images_keeps_its_number(train):

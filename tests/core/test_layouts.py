@@ -112,7 +112,7 @@ def test_what_is_left_out_is_said_in_the_one_line(log):
     [line] = set(log.messages)
     for words in ["2 classes (cat, dog)", "4 images to train on (train/)", "New folder", ".dcm"]:
         assert words in line
-    assert "2 images that have no labels: extra/cat/ (1), train/ (1)" in line
+    assert "2 images that have no label or no split: extra/cat/ (1), train/ (1)" in line
 
 
 def test_images_are_found_whatever_their_suffix():
@@ -146,6 +146,7 @@ def test_folders_that_are_ambiguous_are_refused(files, cause):
         ("labels.txt", "dog\r\ncat"),
         ("label_list.txt", "1 cat\n0 dog\n"),
         ("classes.txt", "dog 0\ncat 1\n"),
+        ("label.txt", "0: dog\n1: cat\n"),
         ("README.txt", "The folders name the classes."),
     ],
 )
@@ -173,6 +174,8 @@ def test_a_list_with_names_that_have_spaces():
         ",name,kind\n0,1.png,cat\n1,2.png,dog\n2,3.png,dog",
         "sep=,\nMy pets,\nfile,kind\n1.png,cat\n2.png,dog\n3.png,dog",
         "file,width,class_id,class_name\n1.png,7,0,cat\n2.png,7,1,dog\n3.png,9,1,dog",
+        "filename, cat, dog\n1.png, 1, 0\n2.png, 0, 1\n3.png, 0, 1",
+        ",id,kind\n0,1,cat\n1,2,dog\n2,3,dog",
         "path,y\nC:\\pets\\i\\1.png,cat\nC:\\pets\\i\\2.png,dog\nC:\\pets\\i\\3.png,dog",
     ],
 )
@@ -241,16 +244,19 @@ def test_ambiguous_columns_are_listed_and_can_be_chosen(cli):
     ("name", "content", "cause"),
     [
         ("t.csv", "f,y\n0.png,cat".encode("utf-16"), "UTF-8"),
-        ("t.xlsx", b"PK", "save it as CSV"),
+        ("labels.xlsx", b"PK", "save it as CSV"),
         ("t.csv", b"f,y\n0.png,cat\n", "could be any of a/0.png, b/0.png"),
         ("t.csv", b"f,y\na/0.png,cat\nb/0.png,big, cat", "line 3: more cells"),
         ("t.csv", b"f,y\na/0.png,cat\nb/0.png,Cat", "line 3: is 'Cat' the class 'cat'"),
+        ("t.csv", b"f,camera\na/0.png,x\na/1.png,y\nb/0.png,x", "different labels"),
+        ("t.csv", b"f,label\na/0.png,x\na/1.png,y\nb/0.png,x y", "several classes"),
+        ("t.csv", b"f,label,set\na/0.png,x,train\na/1.png,y,test\nb/0.png,x,spare", "'spare'"),
         ("t.txt", b"a/0.png 0 1\nb/0.png 1 0", "one class"),
         ("t.txt", b"a/0.png 0\nb/0.png l", "line 2: expected a class number"),
     ],
 )
 def test_labels_that_cant_be_trusted_never_give_way_to_the_folders(name, content, cause):
-    make("a/0.png", "b/0.png")
+    make("a/0.png", "a/1.png", "b/0.png")
     Path("d", name).write_bytes(content)
     with pytest.raises(UserError, match=cause):
         found()
@@ -272,6 +278,76 @@ def test_test_images_that_are_copied_to_val_pick_nothing():
     assert split_up().val is None
     make("val/cat/own.png")
     assert (len(split_up().val), len(split_up().test)) == (1, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("notes.xlsx", b"PK"),
+        ("info.txt", "说明".encode("gbk")),
+        ("Sample_Sub.csv", b"f,label\ncat/0.png,0\ncat/1.png,1"),
+        ("details.csv", b"image,guess\ncat/0.png,dog"),
+    ],
+)
+def test_other_files_beside_class_folders_change_nothing(name, content):
+    classes("")
+    Path("d", name).write_bytes(content)
+    assert counts() == {"train": {"cat": 2, "dog": 2}}
+
+
+def test_a_copy_of_all_classes_inside_them_is_not_a_class():
+    classes("cells"), classes("cells/cells")
+    assert counts() == {"train": {"cat": 2, "dog": 2}}
+
+
+def test_classes_may_all_have_a_splits_name_in_theirs():
+    classes("", names=["test_negative", "test_positive"])
+    assert counts() == {"train": {"test_negative": 2, "test_positive": 2}}
+
+
+def test_lists_without_labels_give_the_splits_of_class_folders():
+    classes("images")
+    Path("d/meta").mkdir()
+    make(**{"meta/train.txt": "cat/0\ndog/0", "meta/test.txt": "cat/1\ndog/1"})
+    assert found()["test"] == {"images/cat/1.png": "cat", "images/dog/1.png": "dog"}
+
+
+@pytest.mark.parametrize("placeholder", ["-1", "unknown", "0"])
+def test_placeholders_are_not_labels(placeholder):
+    test = "".join(f"{n}.png,{placeholder}\n" for n in range(10))
+    tables = {"train.csv": "f,y\na.png,0\nb.png,1\nc.png,NA", "test.csv": f"f,y\n{test}"}
+    make("a.png", "b.png", "c.png", *(f"{n}.png" for n in range(10)), **tables)
+    assert found() == {"train": {"a.png": 0, "b.png": 1}}
+
+
+@pytest.mark.parametrize(
+    "clash", [{"val.txt": "cat/1.png 1\ndog/1.png 0"}, {"labels.txt": "dog\ncat"}]
+)
+def test_lists_that_number_the_classes_differently_are_refused(clash):
+    classes(""), make(**{"train.txt": "cat/0.png 0\ndog/0.png 1"}, **clash)
+    with pytest.raises(UserError, match="Number the classes alike"):
+        found()
+
+
+@pytest.mark.parametrize(
+    ("text", "first", "names"),
+    [("stage 0\nstage 1", 0, ["stage 0", "stage 1"]), ("1 cat\n2 dog", 1, ["cat", "dog"])],
+)
+def test_class_names_with_numbers_in_or_before_them(text, first, names):
+    make("a.png", "b.png", **{"train.txt": f"a.png {first}\nb.png {first + 1}", "labels.txt": text})
+    assert list(found()["train"].values()) == names
+
+
+def test_a_missing_image_is_not_replaced_from_another_split():
+    make("train/0.png", "test/0.png", "test/1.png", **{"train.csv": "f,y\n0.png,a\n1.png,b"})
+    assert found() == {"train": {"train/0.png": "a", "1.png": "b"}}
+
+
+def test_one_picture_under_two_labels_is_counted(log):
+    classes("", 5)
+    shutil.copy("d/cat/0.png", "d/dog/copy.png")
+    split_up()
+    assert "1 training images repeat a picture under another label" in log.text
 
 
 def test_a_missing_first_image_is_not_taken_for_the_header():

@@ -15,7 +15,7 @@ from shapes import KINDS, save, shape, write_classes, write_splits
 import ppcomo
 from ppcomo.config import load_config
 from ppcomo.data.draws import Draws
-from ppcomo.data.images import Decoding, read_image, read_samples
+from ppcomo.data.images import Decoding, read_image, read_samples, samples_of
 from ppcomo.data.levels import fit_levels, to_bytes
 from ppcomo.data.transform import TRANSFORMS
 from ppcomo.weights.formats import read_weights
@@ -167,3 +167,19 @@ def test_a_large_jpeg_is_decoded_small_in_training_and_serving_alike(cli, monkey
     cli("eval", "-c", "run", o=BEST).ok()
     assert json.loads(cli("infer", "--export", "inference", "new.jpg").ok().out)["scores"]
     assert sizes == {(80, 80)}
+
+
+def test_a_scale_is_not_carried_over_to_other_data_unsaid(cli):
+    write_splits("data", 3, 1, draw=narrow)
+    write_splits("far", 3, 1, draw=lambda *given: narrow(*given) + 5000)
+    cli("train", "-c", TINY).ok()
+    assert "are clipped" in cli("eval", "-c", "run", o=BEST | {"Global.data_dir": "far"}).ok().err
+    cli("train", "-c", "run", o={"Global.data_dir": "far", "Global.output_dir": "new"}).ok()
+    assert load_config("new").Global.pixel_levels[0] >= 5900
+
+
+def test_a_loaded_pillow_image_keeps_its_deep_colour():
+    pixels = np.random.default_rng(0).integers(300, 500, (5, 7, 3)).astype("u2")
+    cv2.imwrite("a.png", pixels[..., ::-1])
+    (image := Image.open("a.png")).load()
+    np.testing.assert_array_equal(samples_of(image, Decoding(levels=(300, 555))), pixels)

@@ -12,7 +12,7 @@ from shapes import save, shape, write_classes
 import ppcomo
 from ppcomo.arch import get_weights
 from ppcomo.config import load_config
-from ppcomo.weights.formats import read_weights
+from ppcomo.weights.formats import read_pickle, read_weights, write_pickle
 
 STORED = Path(__file__).parent / "format_1"
 
@@ -103,12 +103,15 @@ def test_images_held_out_by_position_stay_held_out_once_the_run_has_gone_on(cli,
 def test_a_false_score_of_format_1_is_refused(cli, stored):
     stored("format_1/holdout_in_eval")
     cli("eval", "-c", "run", o=LATEST).refused("has trained on them")
+    assert "trained on its held-out images" in cli("report", "run").err
     going_on = cli("train", "-c", "run", o={"Global.epochs": 5, "Global.data_dir": "data"}).ok()
     assert "12 images to test on" in going_on.err
     shutil.rmtree("run")
     stored("format_1/holdout")
     shutil.copy("deep.png", "data/train/cross/00.png")
     cli("eval", "-c", "run", o=LATEST).refused("by position")
+    alone = LATEST | NETWORK | {"Global.data_dir": "data/train"}
+    cli("eval", "-c", "image_folder", o=alone).refused("by position")
 
 
 def test_an_export_of_format_2_keeps_its_scale(stored):
@@ -116,3 +119,14 @@ def test_an_export_of_format_2_keeps_its_scale(stored):
     [found] = ppcomo.Predictor(STORED.parent / "format_2/export").predict("deep.png")
     answer = json.loads(Path("run/answer.json").read_text())
     assert found == answer | {"scores": pytest.approx(answer["scores"], abs=1e-4)}
+
+
+def test_stored_weights_need_none_of_the_code_that_only_trained_them(cli, stored):
+    scores = stored("format_1/own_images")
+    progress, record = read_pickle(states := Path("run/latest.pdstates"))
+    progress["config"]["DataLoader"]["Train"]["dataset"]["transform_ops"].append({"Mine": {}})
+    write_pickle(states, progress, record)
+    found = cli("eval", "-c", "image_folder", o=LATEST | NETWORK).json()
+    assert found == pytest.approx(scores, rel=1e-4)
+    tuning = COMMAND | LATEST | {"Global.epochs": 1, "Global.output_dir": "next"}
+    cli("train", "-c", "image_folder", o=tuning).ok()

@@ -20,7 +20,7 @@ class ImageFolder(Source):
         return self.image_root or data_dir
 
     def find(self, request: Request) -> Found:
-        found = find_data(self.place(request.data_dir), request)
+        found = find_data(self.place(request.data_dir), request, one_split=bool(self.image_root))
         if not self.image_root or len(found.readers) > 1:
             return found
         [reader], split = found.readers.values(), split_of_section(request, self.image_root)

@@ -11,14 +11,14 @@ from ppcomo.data.source import Found, Request
 from ppcomo.errors import UserError
 
 
-def find_data(place: Path, request: Request) -> Found:
+def find_data(place: Path, request: Request, *, one_split: bool = False) -> Found:
     """`place` is a folder, a list or a table. Images without a split are given as `train`."""
     if not place.exists():
         raise UserError(f"{place} does not exist. {HOW}")
     tree = Tree(place if place.is_dir() else place.parent)
     notes: list[str] = []
     if place.is_dir():
-        parts = _folders_or_lists(tree, request, notes)
+        parts = _folders_or_lists(tree, request, notes, one_split)
         notes += tree.left_out(parts.values())
     elif not (parts := from_label_files(tree, with_its_kin(place), request, notes)):
         raise UserError(f"{place} gives no image a label. {HOW}")
@@ -31,28 +31,37 @@ def find_data(place: Path, request: Request) -> Found:
     return Found.of(datasets, {split: it.origin for split, it in parts.items()}, notes)
 
 
-def _folders_or_lists(tree: Tree, request: Request, notes: list[str]) -> dict[str, Part]:
+def _folders_or_lists(
+    tree: Tree, request: Request, notes: list[str], one_split: bool
+) -> dict[str, Part]:
     """Class folders in split folders say most; then label files; then class folders alone."""
     if not tree.folders:
         raise UserError(f"{tree.root} holds no images. {HOW}")
     folder_notes: list[str] = []
     try:
-        folders, problem = from_folders(tree, folder_notes), None
+        folders, problem = from_folders(tree, folder_notes, one_split=one_split), None
     except UserError as error:
         folders, problem = {}, error
-    complete = len(folders) > 1 and len(set(next(iter(folders.values())).labels)) > 1
+    has_classes = any(len(set(part.labels)) > 1 for part in list(folders.values())[:1])
+    complete = has_classes and len(folders) > 1
     try:
         listed = from_label_files(tree, label_files_in(tree), request, [] if complete else notes)
     except UserError:
         if not complete:
             raise
         listed = {}
+    # A table of something else may lie beside class folders, and must not take their place.
+    doubtful = {split: it for split, it in listed.items() if it.rows and not it.rows.is_sure}
+    if has_classes and doubtful:
+        listed_files, filed = (sum(len(it.files) for it in x.values()) for x in (listed, folders))
+        listed = {} if 2 * listed_files < filed else listed
+    if has_classes and (complete or doubtful or "train" not in listed):
+        _refuse_disagreement(folders, listed, tree)
     if not complete and ("train" in listed or (listed and not folders)):
         return listed
     if problem:
         raise problem
-    _refuse_disagreement(folders, listed, tree)
-    notes += [it for it in folder_notes if not listed or complete]
+    notes += folder_notes if complete or not listed else []
     return folders if complete else folders | listed
 
 

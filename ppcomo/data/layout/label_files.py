@@ -22,6 +22,7 @@ LOOKED_AT = 200
 """The rows from which a table's form is worked out."""
 _IMAGE_END = re.compile(rf"""({"|".join(map(re.escape, SUFFIXES))})["']?(?=[\s,;|])""", re.I)
 _SEVERAL_NUMBERS = re.compile(r"[-\d.]+([\s,;|]+[-\d.]+)+")
+_NO_LABEL = {"na", "n/a", "nan", "null", "none", "?", "-"}
 _LABEL_HEADING = re.compile(r"(label|class|category|target)(e?s)?[ _-]?(name|id)?|标签|类别", re.I)
 
 
@@ -37,6 +38,8 @@ class Rows:
     """Each row's split, if a column gives it."""
     heading: str | None = None
     """Of the labels' column."""
+    is_sure: bool = True
+    """Whether its name or its heading says that it holds labels."""
 
     def locate(self, index: int) -> str:
         return f"{self.path}, line {self.lines[index]}"
@@ -76,20 +79,23 @@ def _unquoted(text: str) -> str:
 
 
 def _refuse_slips(rows: Rows) -> None:
-    """A name in two spellings would be two classes; a lone word makes all numbers names."""
-    counts = Counter(rows.labels).most_common()
-    words = {it: count for it, count in counts if it and not is_number(it)}
+    """Labels that would become classes which nobody meant."""
+    words = {it: n for it, n in Counter(rows.labels).most_common() if it and not is_number(it)}
+    is_stray = len(words) == sum(words.values()) <= len(rows.labels) / 2
     usual: dict[str, str] = {}
     for word in words:
-        first = usual.setdefault(folded(word).rstrip("."), word)
+        first, pieces = usual.setdefault(folded(word).rstrip("."), word), re.split(r"[ ,;|]+", word)
         if tidy(first) != tidy(word) and len(word) > 1:  # `a` and `A` are two letters.
-            raise UserError(
-                f"{rows.locate(rows.labels.index(word))}: is {word!r} the class {first!r}? Spell "
-                "them alike, or else give them names that differ more."
-            )
-    if words and max(words.values()) == 1 and 2 * len(words) <= len(rows.labels):
-        index = rows.labels.index(word := next(iter(words)))
-        raise UserError(f"{rows.locate(index)}: expected a class number, but found {word[:200]!r}")
+            slip = f"is {word!r} the class {first!r}? Spell them alike, or more differently"
+        elif len(pieces) > 1 and all(it in words for it in pieces):
+            slip = f"{word!r} seems to be several classes, but an image has one"
+        elif len(words) > 20 and re.fullmatch(r"-?\d*\.\d+", word):
+            slip = f"{word} seems to be a measurement, not a class"
+        elif is_stray and len(words) < len(set(rows.labels)) - ("" in rows.labels):
+            slip = f"expected a class number, but found {word[:200]!r}"
+        else:
+            continue
+        raise UserError(f"{rows.locate(rows.labels.index(word))}: {slip}")
 
 
 def read_labels(
@@ -148,25 +154,28 @@ class _Table:
 
     def rows(self, request: Request, heading: str | None) -> Rows | None:
         everything = [n for n, column in enumerate(self.columns) if any(column)]
+        if self.has_header and self.names[0] == "column 1" and is_number(self.columns[0][0]):
+            everything = everything[len(everything) > 2 :]  # pandas's numbers of the rows
         files = self.chosen(request.image_column) or self.image_columns(everything)
         if not files:
             return None
         image = self.only(files, "image_column", "names the images")
         others = [n for n in everything if n != image]
-        splits = [n for n in others if all(map(split_named, set(self.columns[n]) - {""}))]
-        others = [n for n in others if n not in splits]
+        split, splits = self.splits(others)
+        others = [n for n in others if n != split]
         labels = self.chosen(heading or request.label_column, needed=not heading)
-        if heading and self.has_header:  # A test table has the other columns, but may lack that.
-            others = [n for n in others if _LABEL_HEADING.fullmatch(self.names[n])]
-        labels = labels or self.label_columns(others)
         names = self.columns[image]
-        rows = Rows(self.path, list(map(as_path, names)), [""] * len(names), list(self.lines))
-        if labels:
+        rows = Rows(
+            self.path, list(map(as_path, names)), [""] * len(names), list(self.lines), splits
+        )
+        if not labels and (marked := self.one_hot(others)):
+            rows.labels = marked
+        elif labels := labels or self.label_columns(others, only_usual=bool(heading)):
             label = self.only(labels, "label_column", "holds the labels")
-            rows.labels = [" ".join(it.split()) for it in self.columns[label]]
+            rows.labels = _cleaned(self.columns[label])
             rows.heading = self.names[label] if self.has_header else None
-        if splits:
-            rows.splits = list(map(split_named, self.columns[splits[0]]))
+            says_so = request.label_column or _LABEL_HEADING.fullmatch(self.names[label])
+            rows.is_sure = bool(says_so) or is_label_file(self.path)
         if "" in names:
             raise UserError(f"{rows.locate(names.index(''))}: no image in {self.names[image]}")
         _refuse_slips(rows)
@@ -191,10 +200,36 @@ class _Table:
         ranks = {n: rank(n) for n in among}
         return [n for n in among if ranks[n][0] and ranks[n] == max(ranks.values())]
 
-    def label_columns(self, among: list[int]) -> list[int]:
-        usual = [n for n in among if _LABEL_HEADING.fullmatch(self.names[n])]
+    def splits(self, among: list[int]) -> tuple[int | None, list[str | None] | None]:
+        """The column that gives the rows' splits, and those."""
+        for n in among:
+            names = {it: split_named(it) for it in set(self.columns[n]) - {""}}
+            if self.names[n].casefold() == "is_valid":  # fastai's
+                names = {it: "val" if it.casefold() in ("1", "true") else "train" for it in names}
+            if all(names.values()) or len(set(names.values()) - {None}) > 1:
+                if strays := sorted(it for it, split in names.items() if not split):
+                    raise UserError(
+                        f"{self.path}: the column {self.names[n]} gives splits, but {strays[0]!r} "
+                        "is not train, val or test. Rename it, or remove those rows."
+                    )
+                return n, [names.get(it) for it in self.columns[n]]
+        return None, None
+
+    def one_hot(self, among: list[int]) -> list[str] | None:
+        """The labels, if there is a column for each class."""
+        marks = list(zip(*(self.columns[n] for n in among), strict=True))
+        one = ["0"] * (len(among) - 1) + ["1"]
+        if self.has_header and len(among) > 1 and all(sorted(row) == one for row in marks):
+            return [self.names[among[row.index("1")]] for row in marks]
+        return None
+
+    def label_columns(self, among: list[int], only_usual: bool) -> list[int]:
+        """`only_usual` is for a test table, which has the other columns but may lack the labels."""
         counts = {n: len(set(self.columns[n])) for n in among}
-        found = usual or [n for n in among if 1 < counts[n] < len(self.lines)] or among
+        usual = [n for n in among if _LABEL_HEADING.fullmatch(self.names[n])]
+        usual = [n for n in usual if not 20 < counts[n] == len(self.lines)]
+        varied = [n for n in among if 1 < counts[n] < len(self.lines)] or among
+        found = usual or ([] if only_usual and self.has_header else varied)
         # A class's number and its name say the same, and the name says it better.
         together = set(zip(*(self.columns[n] for n in found), strict=True))
         if found and all(counts[n] == len(together) for n in found):
@@ -213,15 +248,28 @@ class _Table:
         return ", ".join(self.names[: len(self.columns)])[:1000]
 
 
+def _cleaned(labels: list[str]) -> list[str]:
+    """With plain spaces. Among numbers, the likes of `NA` mean no label."""
+    blanks = {it for it in set(labels) if it.casefold() in _NO_LABEL}
+    rest = set(labels) - blanks - {""}
+    blanks = blanks if all(map(is_number, rest)) and len(rest) > 1 else set()
+    return ["" if it in blanks else " ".join(it.split()) for it in labels]
+
+
+def is_label_file(path: Path) -> bool:
+    return bool(split_named(path.stem) or re.search("label|class|anno|标签", path.stem, re.I))
+
+
 def read_class_names(path: Path) -> dict[int, str]:
     """A line `number name` for each class, or `name number`, or the names alone in order."""
     lines = list(numbered_lines(path))
     for form in (r"(?P<n>\d{1,9})[\s,:]+(?P<name>.+)", r"(?P<name>.+?)[\s,:]+(?P<n>\d{1,9})"):
         found = [match for _, line in lines if (match := re.fullmatch(form, line))]
-        if len(found) == len(lines) and 0 in (names := {int(it["n"]): it["name"] for it in found}):
+        names = {int(it["n"]): it["name"] for it in found}
+        if len(set(names.values())) == len(lines) and min(names, default=0) < 2:
             break
     else:
         names = dict(enumerate(line for _, line in lines))
     if len(set(names.values())) < len(lines):
-        raise UserError(f"{path} gives a number or a name to two classes")
+        raise UserError(f"{path} gives one name to two classes")
     return {number: tidy(_unquoted(name)) for number, name in names.items()}

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +13,14 @@ from ppcomo.data.layout.label_files import (
     LIST_SUFFIXES,
     TABLE_SUFFIXES,
     Rows,
+    is_label_file,
     read_class_names,
     read_labels,
 )
 from ppcomo.data.layout.tree import Part, Tree, one_a_split, some, unwrapped
 from ppcomo.data.source import SPLITS, Request, split_named
 from ppcomo.errors import UserError
+from ppcomo.files import NotText
 
 MAX_LABEL_FILES = 20
 """A folder with more text files than this has one for each image, and none of them is a list."""
@@ -38,7 +40,7 @@ def label_files_in(tree: Tree) -> list[Path]:
         for folder, paths in by_folder.items()
         if len(tree.steps(folder)) <= depth and len(paths) <= MAX_LABEL_FILES
         for path in paths
-        if "submission" not in path.name.lower()  # Kaggle's has made-up labels.
+        if not re.search("submission|^sample", path.name, re.I)  # Kaggle's has made-up labels.
     ]
 
 
@@ -66,20 +68,49 @@ def from_label_files(
     ):
         if tables and _names_classes(path):
             continue
-        if path.suffix.lower() in _WORKBOOKS:
-            if not any(it.suffix.lower() in TABLE_SUFFIXES for it in paths):
-                raise UserError(f"{path} may hold labels: save it as CSV, or move it away")
-        elif not re.match("readme|licen[cs]e", path.name, re.I):
-            rows = read_labels(path, partial(tree.matches, folder=path.parent), request, heading)
-            if rows and any(rows.labels):
-                tables[tree.name(path)], heading = rows, heading or rows.heading
-            elif rows or path.suffix.lower() in TABLE_SUFFIXES:
-                notes.append(f"{tree.name(path)} gives no image a label")
+        try:
+            rows = _read(path, tree, request, heading, paths)
+        except NotText:
+            if is_label_file(path) or path.suffix.lower() in TABLE_SUFFIXES:
+                raise
+            notes.append(f"{tree.name(path)} is not read, since it is not UTF-8 text")
+            continue
+        if rows and split_of(path) and not any(rows.labels):
+            _label_by_folder(rows)
+        if rows and split_of(path) == "test" and _has_placeholders(rows, tables.values()):
+            rows.labels = []
+        if rows and any(rows.labels):
+            tables[tree.name(path)], heading = rows, heading or rows.heading
+        elif rows or path.suffix.lower() in TABLE_SUFFIXES:
+            notes.append(f"{tree.name(path)} gives no image a label")
     splits = {name: split_of(rows.path) or "train" for name, rows in tables.items()}
     parts: dict[str, Part] = {}
     for split, name in one_a_split(dict(splits), tree.root).items():
         parts = _placed(tables[name], split, tree, notes) | parts
     return {split: parts[split] for split in SPLITS if split in parts}
+
+
+def _read(
+    path: Path, tree: Tree, request: Request, heading: str | None, others: Sequence[Path]
+) -> Rows | None:
+    if path.suffix.lower() not in _WORKBOOKS:
+        return read_labels(path, partial(tree.matches, folder=path.parent), request, heading)
+    if any(it.suffix.lower() in TABLE_SUFFIXES for it in others):
+        return None
+    raise NotText(f"{path} may hold labels: save it as CSV, or move it away")
+
+
+def _label_by_folder(rows: Rows) -> None:
+    """A list of bare paths gives only the split; the folders give the classes."""
+    folders = [file.rpartition("/")[0].rpartition("/")[2] for file in rows.files]
+    if len(set(folders)) > 1:
+        rows.labels = folders
+
+
+def _has_placeholders(rows: Rows, tables: Iterable[Rows]) -> bool:
+    """A test table's labels may all be `-1`, `unknown` or `0`, only to fill the column."""
+    labels, classes = set(rows.labels), {label for it in tables for label in it.labels}
+    return len(labels) == 1 < len(classes) and (len(rows.labels) >= 10 or not labels <= classes)
 
 
 def _placed(rows: Rows, split: str, tree: Tree, notes: list[str]) -> dict[str, Part]:
@@ -111,9 +142,13 @@ def _split_of(folder: str, tree: Tree) -> str | None:
 def _file_of(rows: Rows, index: int, split: str, tree: Tree) -> str:
     """A missing file keeps its name, and is reported as any unreadable one is."""
     name, folder = rows.files[index], rows.path.parent
-    found = tree.matches(name, folder) or [str(folder / name)]
+    found, direct = tree.matches(name, folder), os.path.normpath(os.path.join(folder, name))  # noqa: PTH118
+    if found != [direct]:
+        own = [it for it in found if _split_of(os.path.dirname(it), tree) in (split, None)]  # noqa: PTH120
+        # Another split's file of that name is another image, if this split has a folder.
+        is_named = rows.splits or split_named(rows.path.stem)
+        found = own or ([] if is_named and split in tree.splits else found) or [direct]
     if len(found) > 1:
-        found = [it for it in found if (_split_of(it, tree) or "train") == split] or found
         found = [it for it in found if rows.labels[index] in tree.steps(it)[:-1]] or found
     if len(found) > 1:
         choices = some(map(tree.name, found))
@@ -139,7 +174,7 @@ def listed_classes(parts: dict[str, Part]) -> dict[str, str] | None:
             if strays := {it for it in set(part.labels) if numbers[it] not in names}:
                 raise UserError(
                     f"{part.locate(part.labels.index(stray := min(strays)))}: the file of class "
-                    f"names has the numbers 0 to {max(names)}, not {stray}. Do labels start at 1?"
+                    f"names has the numbers {min(names)} to {max(names)}, not {stray}."
                 )
     else:
         used = sorted(set(numbers.values()))
@@ -148,6 +183,15 @@ def listed_classes(parts: dict[str, Part]) -> dict[str, str] | None:
             if used == list(range(len(used))):
                 return None
             names = {number: str(number) for number in used}
+    for part in parts.values():
+        folders = folder_names(part.files, map(numbers.__getitem__, part.labels)) or {}
+        if set(folders.values()) <= set(names.values()):
+            for number, folder in folders.items():
+                if names[number] != folder:
+                    raise UserError(
+                        f"{part.origin} gives the images in {folder}/ the number {number}, which "
+                        f"elsewhere is the class {names[number]}. Number the classes alike."
+                    )
     return {str(n): names[n] for n in sorted(names)} | {it: names[n] for it, n in numbers.items()}
 
 

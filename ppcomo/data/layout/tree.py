@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from ppcomo.data.classes import folded, tidy
 from ppcomo.data.images import find_images
 from ppcomo.data.layout.label_files import LIST_SUFFIXES, Rows
-from ppcomo.data.source import SPLITS
+from ppcomo.data.source import SPLITS, split_named
 from ppcomo.errors import UserError
 
 Folders = dict[tuple[str, ...], list[str]]
@@ -56,16 +56,22 @@ class Tree:
         return "/".join(self.steps(path))
 
     @cached_property
+    def splits(self) -> set[str | None]:
+        """Those that folders are named after."""
+        return {split_named(name) for steps in self.folders for name in steps}
+
+    @cached_property
     def _paths(self) -> set[str]:
         return {path for paths in self.folders.values() for path in paths}
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        """Tables leave out folders and suffixes, and Windows ignores the letter case."""
+        """Tables leave out folders, suffixes and leading zeros, and mind no letter case."""
         index = defaultdict(list)
         for path in self._paths:
             name = folded(path.rpartition(os.sep)[2])
-            for key in {name, name.rpartition(".")[0] or name}:
+            stem = name.rpartition(".")[0] or name
+            for key in {name, stem, stem.lstrip("0") if stem.isdecimal() else stem} - {""}:
                 index[key].append(path)
         return index
 
@@ -92,7 +98,9 @@ class Tree:
             unused["/".join(steps) or "."] += sum(path not in used for path in paths)
         if unused := +unused:
             places = some(f"{name}/ ({count})" for name, count in unused.most_common())
-            notes.append(f"left out {unused.total():,} images that have no labels: {places}")
+            notes.append(
+                f"left out {unused.total():,} images that have no label or no split: {places}"
+            )
         if others := [path for path in self.others if path.rpartition(os.sep)[0] in homes]:
             kinds = some(dict.fromkeys(PurePath(path).suffix or "no suffix" for path in others))
             notes.append(f"left out {len(others):,} files that aren't readable images ({kinds})")
@@ -123,6 +131,7 @@ def one_a_split(splits: dict[str, str | None], home: Path) -> dict[str, str]:
     for split in SPLITS:
         names = [name for name in splits if splits[name] == split]
         names = [name for name in names if PurePath(name).stem.lower() == split] or names
+        names = [name for name in names if "trainval" not in name.lower()] or names
         if len(names) > 1:
             raise UserError(
                 f"{home}: {some(names)} could each be the {split} split. Move all but one away, "

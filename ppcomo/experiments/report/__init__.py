@@ -53,6 +53,8 @@ def _scored(runs: Sequence[Run]) -> list[Run]:
             log.warning("Leaving out %s: it has done %d of %d epochs", run.folder, done, epochs)
         elif run.metrics[-1].get("eval_top1") is None:
             log.warning("Leaving out %s: its last epoch was not evaluated", run.folder)
+        elif run.scored_its_training_images:
+            log.warning("Leaving out %s: it was trained on its held-out images", run.folder)
         else:
             scored.append(run)
     if not scored:

@@ -1,4 +1,4 @@
-"""Scoring a run's `best_model` on other images than those that picked it."""
+"""Scoring a run's saved weights on other images than those that picked them."""
 
 import json
 import logging
@@ -19,8 +19,8 @@ from ppcomo.weights.loading import load_file
 log = logging.getLogger(__name__)
 
 
-def _best_model(inputs: TrainingInputs) -> WeightsFile | None:
-    path = inputs.config.output_dir / "best_model.pdparams"
+def _weights(inputs: TrainingInputs, name: str = "best_model") -> WeightsFile | None:
+    path = inputs.config.output_dir / f"{name}.pdparams"
     return inputs.team.from_leader(lambda: read_weights(path) if path.exists() else None)
 
 
@@ -30,15 +30,16 @@ def _score(inputs: TrainingInputs, file: WeightsFile, batches: Batches) -> Tally
     return evaluate(backend.predict, batches, inputs.config)
 
 
-def score_best_model(inputs: TrainingInputs, batches: Batches) -> Tally | None:
-    file = _best_model(inputs)
-    return _score(inputs, file, batches) if file else None
+def score_again(inputs: TrainingInputs, name: str) -> Tally | None:
+    """One of the run's checkpoints, on the images that are now scored after each epoch."""
+    file = _weights(inputs, name)
+    return _score(inputs, file, inputs.eval) if file and inputs.eval else None
 
 
 def final_test(inputs: TrainingInputs) -> dict[str, Any]:
     """The scores on test images that were kept apart. `test.json` sees that they are taken once."""
     config, splits, path = inputs.config, inputs.splits, inputs.config.output_dir / "test.json"
-    if not (splits.val and splits.test and (file := _best_model(inputs))):
+    if not (splits.val and splits.test and (file := _weights(inputs))):
         return {}
 
     def stored() -> Any:
