@@ -102,7 +102,7 @@ def default_transforms(
 
 def _whole_image(side: int, size: dict[str, Any], training: bool) -> dict[str, Any]:
     # Pillow's filter takes in every pixel; OpenCV's skips most of a large photo's.
-    ops = {"DecodeImage": {"draft": 2 * side}, "ResizeImage": {**size, "backend": "pil"}}
+    ops = {"DecodeImage": {"draft": side}, "ResizeImage": {**size, "backend": "pil"}}
     return ops | {"RandWarp": {}} if training else ops
 
 

@@ -96,7 +96,7 @@ DataLoader:
       transform_ops:
       - DecodeImage:
           to_rgb: true
-          draft: 64
+          draft: 32
           channel_first: false
           to_np: true
           backend: cv2
@@ -144,7 +144,7 @@ DataLoader:
       transform_ops:
       - DecodeImage:
           to_rgb: true
-          draft: 64
+          draft: 32
           channel_first: false
           to_np: true
           backend: cv2
