@@ -76,6 +76,7 @@ def test_a_gpu_that_cannot_compile_trains_eagerly_and_says_why(monkeypatch, capl
         raise error
 
     ones = torch.ones
+    torch.compiler.reset()  # An earlier test may have compiled the trial.
     monkeypatch.setattr(compile_fx, "compile_fx", fail)
     monkeypatch.setattr(torch, "ones", lambda *size, device: ones(*size))
     with caplog.at_level(logging.INFO, "ppcomo"):
@@ -98,6 +99,7 @@ def test_a_gpu_compiles_by_default_and_a_cpu_does_not(monkeypatch):
 def test_compiling_on_request_without_a_compiler_is_an_error():
     from torch._inductor import config
 
+    torch.compiler.reset()
     no_compiler = config.patch({"cpp.cxx": ("no-such-compiler",)})
     with no_compiler, pytest.raises(UserError, match=r"C\+\+ compiler.*to_static=false"):
         start(ENGINES["torch"], "Global.to_static=true")

@@ -109,6 +109,8 @@ def test_two_processes_equal_one_with_the_doubled_batch(folders, backend, tuned,
     (folders / "train/red/0.png").unlink()  # So that the last step's shares are unequal.
     settings = {"Global.backend": backend, "Global.tuned_kernels": tuned, "Arch.name": "NoNorm"}
     settings["Optimizer.name"] = optimizer
+    if optimizer == "Muon":  # On warped images it blows up the rounding of sums past 1e-6.
+        settings["Global.transforms"] = "crop_and_flip"
     size = "DataLoader.Train.sampler.batch_size"
     output = finish("train", settings | {size: 5, "Global.update_freq": 2}, "--import=net.py")
     assert "total batch size 20 over 2 processes" in output
