@@ -175,6 +175,7 @@ def test_a_list_with_names_that_have_spaces():
         "sep=,\nMy pets,\nfile,kind\n1.png,cat\n2.png,dog\n3.png,dog",
         "file,width,class_id,class_name\n1.png,7,0,cat\n2.png,7,1,dog\n3.png,9,1,dog",
         "filename, cat, dog\n1.png, 1, 0\n2.png, 0, 1\n3.png, 0, 1",
+        "id,kind\n1,cat\n2,dog\n3,dog\nTotal,3",
         ",id,kind\n0,1,cat\n1,2,dog\n2,3,dog",
         "path,y\nC:\\pets\\i\\1.png,cat\nC:\\pets\\i\\2.png,dog\nC:\\pets\\i\\3.png,dog",
     ],

@@ -22,6 +22,7 @@ LOOKED_AT = 200
 """The rows from which a table's form is worked out."""
 _IMAGE_END = re.compile(rf"""({"|".join(map(re.escape, SUFFIXES))})["']?(?=[\s,;|])""", re.I)
 _SEVERAL_NUMBERS = re.compile(r"[-\d.]+([\s,;|]+[-\d.]+)+")
+_TOTAL = re.compile(r"((grand )?totals?|sum|合计|总计):?", re.I)
 _NO_LABEL = {"na", "n/a", "nan", "null", "none", "?", "-"}
 _LABEL_HEADING = re.compile(r"(label|class|category|target)(e?s)?[ _-]?(name|id)?|标签|类别", re.I)
 
@@ -127,7 +128,7 @@ def read_labels(
 
 
 class _Table:
-    """The header is the fullest row above the first that names an image. Titles are ignored."""
+    """The header is the fullest row above the first image. Titles and a total are ignored."""
 
     def __init__(
         self, path: Path, rows: list[tuple[int, list[str]]], is_image: Callable[[str], object]
@@ -138,6 +139,13 @@ class _Table:
         fullest = max(range(first), key=lambda n: sum(map(bool, rows[n][1][1:])), default=0)
         self.has_header = first > 0 and any(rows[fullest][1][1:])
         header = rows[fullest][1] if self.has_header else []
+        last = rows[-1][1]
+        if (
+            len(rows) > first + 1
+            and _TOTAL.fullmatch(last[0])
+            and not any(c.lower().endswith(SUFFIXES) for c in last)
+        ):
+            rows = rows[:-1]
         self.lines, body = zip(*rows[fullest + 1 if header else first :], strict=True)
         width = max(len(header), len(body[0]))
         for line, row in zip(self.lines, body, strict=True):
