@@ -12,7 +12,8 @@ SAMPLES := output/digits/samples
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # PyPI's only paddlepaddle-gpu is 2.6.2, so the core is also tested on that version's CPU build.
 OLD_PADDLE := .venv/paddle-2.6
-CORE := $(foreach name,como backends weights runs stored_formats,tests/core/test_$(name).py)
+CORE := arch/test_como backends/test_backends weights/test_weights engine/test_runs \
+	engine/test_stored_formats onednn/test_tuned_layers
 
 .PHONY: install demo lint test test-all test-gpu test-release
 
@@ -33,7 +34,7 @@ lint: .venv/installed-for-tests
 
 test: lint $(OLD_PADDLE)
 	$(PYTEST) $(SELECT)
-	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(PYTEST) $(CORE) tests/onednn/test_tuned_layers.py
+	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(PYTEST) $(CORE:%=tests/%.py)
 
 test-all: SELECT := -m "not release"
 test-all: test
@@ -41,14 +42,14 @@ test-all: test
 # With BACKEND=torch or BACKEND=paddle: that one, in the Python at hand, installing nothing.
 ifdef BACKEND
 test-gpu:
-	$(PYTHON) -m pytest tests/core/test_gpu.py --gpu=$(BACKEND)
+	$(PYTHON) -m pytest tests/backends/test_gpu.py --gpu=$(BACKEND)
 else
 test-gpu: .venv/installed-for-tests
-	$(BIN)/pytest tests/core/test_gpu.py --gpu=paddle --gpu=torch
+	$(BIN)/pytest tests/backends/test_gpu.py --gpu=paddle --gpu=torch
 endif
 
 test-release: .venv/installed-for-tests
-	$(BIN)/pytest -m release tests/core/test_release.py
+	$(BIN)/pytest -m release tests/test_release.py
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

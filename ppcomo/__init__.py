@@ -3,19 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ppcomo.utils.version import __version__
+
 if TYPE_CHECKING:
     from ppcomo.arch.como import COMO
     from ppcomo.arch.expansion import expand
     from ppcomo.deploy.predictor import Predictor
-    from ppcomo.errors import UserError
-    from ppcomo.models import build_model, list_models, register_model
-    from ppcomo.weights import load_weights, save_weights
+    from ppcomo.models import build_model, list_models, load_weights, register_model, save_weights
+    from ppcomo.utils.errors import UserError
 
-__version__ = "0.2.0"
 __all__ = [
     "COMO",
     "Predictor",
     "UserError",
+    "__version__",
     "build_model",
     "expand",
     "list_models",
@@ -27,13 +28,13 @@ __all__ = [
 _HOMES = {
     "COMO": "arch.como",
     "Predictor": "deploy.predictor",
-    "UserError": "errors",
+    "UserError": "utils.errors",
     "build_model": "models",
     "expand": "arch.expansion",
     "list_models": "models",
-    "load_weights": "weights",
+    "load_weights": "models",
     "register_model": "models",
-    "save_weights": "weights",
+    "save_weights": "models",
 }
 
 

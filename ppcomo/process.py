@@ -3,20 +3,34 @@
 import ctypes
 import os
 import platform
+import sys
 import warnings
-from functools import cache
+from itertools import dropwhile
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
-@cache
 def thread_count() -> int:
-    """`OMP_NUM_THREADS`, else the cores that we may use. Ask before Paddle's import sets it."""
-    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(given) > 0:
+    """`OMP_NUM_THREADS`, else the cores that we may use."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    if given == "1" and _set_by_paddle():
+        given = ""
+    if given.isdigit() and int(given) > 0:
         return int(given)
     from joblib import cpu_count
 
     return cpu_count(only_physical_cores=True)
+
+
+def _set_by_paddle() -> bool:
+    """Where `OMP_NUM_THREADS` is unset, importing Paddle sets it to 1."""
+    import psutil
+
+    # Paddle first adds CUSTOM_DEVICE_ROOT, so a value that stands before that one is the user's.
+    later = dropwhile("OMP_NUM_THREADS".__ne__, os.environ)
+    at_start = {} if psutil.WINDOWS else psutil.Process().environ()  # Windows keeps no record.
+    is_users = "CUSTOM_DEVICE_ROOT" in later or "OMP_NUM_THREADS" in at_start
+    return "paddle" in sys.modules and not is_users
 
 
 def keep_freed_memory() -> None:

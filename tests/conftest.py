@@ -7,12 +7,11 @@ import pytest
 from helpers import ROOT, TINY, Result, write_folders
 from hypothesis import settings
 
-from ppcomo import user_code
 from ppcomo.cli import main
-from ppcomo.frameworks import PACKAGES
-from ppcomo.process import thread_count
+from ppcomo.data.download import Download
+from ppcomo.utils import user_code
+from ppcomo.utils.frameworks import FRAMEWORKS
 
-thread_count()  # Before a test module imports Paddle, which sets OMP_NUM_THREADS.
 os.environ.setdefault("PPCOMO_KERNEL_CACHE", str(ROOT / ".pytest_cache/kernels"))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -20,7 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     meaning = "test_gpu.py tests this backend, and fails rather than skips if it finds no GPU"
-    parser.addoption("--gpu", action="append", default=[], choices=list(PACKAGES), help=meaning)
+    parser.addoption("--gpu", action="append", default=[], choices=list(FRAMEWORKS), help=meaning)
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +29,18 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PPCOMO_DATA", str(tmp_path / "data"))
     monkeypatch.setattr(user_code, "imported", [])
     monkeypatch.setattr(user_code, "sources", {})
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """A test that would reach for a publisher's server fails instead."""
+    fetch = Download.fetch
+
+    def guarded(download, folder):
+        assert download.url.startswith("http://127.0.0.1:"), f"would download {download.url}"
+        return fetch(download, folder)
+
+    monkeypatch.setattr(Download, "fetch", guarded)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from paddle.nn import functional as F
 
 from ppcomo.arch import build
 from ppcomo.arch.como import COMO
-from ppcomo.arch.units import Block, Classifier, Concat, ConvUnit, Gate, NormUnit
+from ppcomo.arch.layers import Block, ClassifierHead, Concat, ConvNormAct, NormAct, SqueezeExcite
 from ppcomo.blueprints import parts
 
 MAXIMUM, RESPONSES = COMO.forward, COMO.responses
@@ -75,7 +75,7 @@ def halved(kind):
     return kind, "forward", forward
 
 
-KINDS = [ConvUnit, NormUnit, Block, Concat, Gate, Classifier]
+KINDS = [ConvNormAct, NormAct, Block, Concat, SqueezeExcite, ClassifierHead]
 PADDLES = [nn.Conv2D, nn.BatchNorm2D, nn.Linear, nn.MaxPool2D, nn.Dropout, nn.Sequential]
 EDITS = {
     **{
@@ -85,12 +85,16 @@ EDITS = {
     "clip": (COMO, "forward", lambda self, x: MAXIMUM(self, x).clip(max=6)),
     "responses": (COMO, "responses", noisy_responses),
     "all_splits": (COMO, "all_splits", activation_before_norm),
-    "gates": (Gate, "gates", lambda self, means: F.hardsigmoid(self.excite(self.squeeze(means)))),
+    "gates": (
+        SqueezeExcite,
+        "gates",
+        lambda self, means: F.hardsigmoid(self.excite(self.squeeze(means))),
+    ),
     **{kind.__name__: halved(kind) for kind in KINDS + PADDLES},
     "another class's forward": (nn.ReLU, "forward", nn.Tanh.forward),
     "another function": (F, "relu", F.relu6),
     "wrapped function": (paddle, "maximum", wrapped(paddle.maximum)),
     "wrapped forward": (nn.ReLU, "forward", wrapped(nn.ReLU.forward)),
-    "__call__": (Gate, "__call__", lambda self, x: x),
+    "__call__": (SqueezeExcite, "__call__", lambda self, x: x),
 }
 """Each is what to assign to, under which name, and what."""

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from paddle import nn
 
-from ppcomo.arch import units
+from ppcomo.arch import layers
 from ppcomo.arch.como import COMO
 from ppcomo.blueprints import parts
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
 def build(part: parts.Part) -> nn.Layer:
@@ -15,9 +15,9 @@ def build(part: parts.Part) -> nn.Layer:
         case parts.Como():
             return COMO(**vars(part))
         case parts.Conv():
-            return units.ConvUnit(**vars(part))
+            return layers.ConvNormAct(**vars(part))
         case parts.Norm(channels):
-            return units.NormUnit(channels)
+            return layers.NormAct(channels)
         case parts.Relu():
             return nn.ReLU()
         case parts.Dropout(rate):
@@ -26,13 +26,13 @@ def build(part: parts.Part) -> nn.Layer:
             pool = nn.MaxPool2D if kind == "max" else nn.AvgPool2D
             return pool(kernel_size, stride, padding, ceil_mode=ceil_mode)
         case parts.Residual(body, shortcut, relu):
-            return units.Block(build(body), build(shortcut), relu)
+            return layers.Block(build(body), build(shortcut), relu)
         case parts.Branches(branches):
-            return units.Concat([build(branch) for branch in branches])
+            return layers.Concat([build(branch) for branch in branches])
         case parts.SqueezeExcite():
-            return units.Gate(**vars(part))
+            return layers.SqueezeExcite(**vars(part))
         case parts.Head():
-            return units.Classifier(**vars(part))
+            return layers.ClassifierHead(**vars(part))
         case Mapping():
             return nn.Sequential(*((name, build(child)) for name, child in part.items()))
         case Iterable() if not isinstance(part, str):

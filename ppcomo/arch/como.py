@@ -7,17 +7,17 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional as F
 
-from ppcomo.arch.units import ConvUnit
+from ppcomo.arch.layers import ConvNormAct
 from ppcomo.blueprints.parts import Size
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
-class COMO(ConvUnit):
+class COMO(ConvNormAct):
     """Convolutional maxout over `splits` convolutions, each with its own batch norm.
 
     Batch norm treats every channel alone, so the splits are one convolution of
     `splits * out_channels` filters and one batch norm. The filters lie split after split
-    (within each group, if there are `groups`). `options` are those of `ConvUnit`.
+    (within each group, if there are `groups`). `options` are those of `ConvNormAct`.
 
     Edit it freely: the tuned kernels and the exports notice, and run what is written here.
     """

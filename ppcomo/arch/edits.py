@@ -18,18 +18,18 @@ from paddle.nn import functional as F
 
 from ppcomo.arch import originals
 from ppcomo.arch.como import COMO
-from ppcomo.arch.units import Block, Classifier, Concat, ConvUnit, Gate, NormUnit
+from ppcomo.arch.layers import Block, ClassifierHead, Concat, ConvNormAct, NormAct, SqueezeExcite
 
 _ORIGINALS: dict[type, dict[str, Any]] = {
     kind: dict(inspect.getmembers(original, inspect.isfunction))
     for kind, original in {
         COMO: originals.COMO,
-        ConvUnit: originals.ConvUnit,
-        NormUnit: originals.NormUnit,
+        ConvNormAct: originals.ConvNormAct,
+        NormAct: originals.NormAct,
         Block: originals.Block,
         Concat: originals.Concat,
-        Gate: originals.Gate,
-        Classifier: originals.Classifier,
+        SqueezeExcite: originals.SqueezeExcite,
+        ClassifierHead: originals.ClassifierHead,
     }.items()
 }
 # Paddle's layers go by name, since `nn.ReLU` itself may have been assigned another class.
@@ -40,10 +40,10 @@ _PADDLE_LAYERS = {
 _CONV_PARTS = {"conv": ["Conv2D"], "bn": ["BatchNorm2D", "Identity"]}
 PARTS: dict[type, dict[str, list[str]]] = {
     COMO: _CONV_PARTS,
-    ConvUnit: _CONV_PARTS,
-    NormUnit: {"bn": ["BatchNorm2D"]},
-    Gate: {"squeeze": ["Linear"], "excite": ["Linear"]},
-    Classifier: {"pool": ["AdaptiveAvgPool2D"], "dropout": ["Dropout"], "fc": ["Linear"]},
+    ConvNormAct: _CONV_PARTS,
+    NormAct: {"bn": ["BatchNorm2D"]},
+    SqueezeExcite: {"squeeze": ["Linear"], "excite": ["Linear"]},
+    ClassifierHead: {"pool": ["AdaptiveAvgPool2D"], "dropout": ["Dropout"], "fc": ["Linear"]},
 }
 """The layers that a unit is made of. A block's branches may be anything, and are judged apart."""
 

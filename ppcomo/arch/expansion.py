@@ -12,13 +12,14 @@ from paddle import Tensor, nn
 
 from ppcomo.arch.como import COMO
 from ppcomo.arch.dataflow import Call, evaluating, record_calls
+from ppcomo.arch.layers import ConvNormAct
 from ppcomo.arch.reductions import reduction_layers
 from ppcomo.arch.state import como_layers, get_weights, set_weights
-from ppcomo.arch.units import ConvUnit
-from ppcomo.errors import UserError, suggest
-from ppcomo.models import MODELS, network_of
-from ppcomo.settings import validate
-from ppcomo.weights.agreement import relative_difference
+from ppcomo.blueprints.registry import MODELS
+from ppcomo.utils.arrays import relative_difference
+from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.settings import validate
+from ppcomo.weights.record import network_of
 from ppcomo.weights.splitting import split_unit
 
 log = logging.getLogger(__name__)
@@ -80,14 +81,14 @@ class _Site:
     name: str
     conv: nn.Conv2D
     norm: nn.Layer | None
-    unit: ConvUnit | None
+    unit: ConvNormAct | None
     """Our own layer around the two, which is replaced whole."""
 
 
 def _site(model: nn.Layer, call: Call, calls: list[Call]) -> _Site:
     parent_name = call.name.rpartition(".")[0]
     parent = dict(model.named_sublayers(include_self=True))[parent_name]
-    if type(parent) is ConvUnit:
+    if type(parent) is ConvNormAct:
         norm = None if isinstance(parent.bn, nn.Identity) else parent.bn
         return _Site(parent_name, call.layer, norm, parent)
     readers = [it for it in calls if any(source.layer is call.layer for source in it.sources)]

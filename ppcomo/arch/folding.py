@@ -3,19 +3,19 @@
 from paddle import nn
 
 from ppcomo.arch.edits import why_unknown
+from ppcomo.arch.layers import ConvNormAct
 from ppcomo.arch.state import get_weights, set_weights
-from ppcomo.arch.units import ConvUnit
 from ppcomo.weights.folding import folded
 
 
 def fold_batch_norms(model: nn.Layer) -> None:
-    """Leave each `ConvUnit` one convolution with a bias, and each COMO that and a max.
+    """Leave each `ConvNormAct` one convolution with a bias, and each COMO that and a max.
 
     The model, changed in place, computes what it did in evaluation mode. It may be called twice.
     An edited unit keeps its batch norm, since it may do anything between the two.
     """
     for unit in model.sublayers(include_self=True):
-        known = isinstance(unit, ConvUnit) and not why_unknown(unit)
+        known = isinstance(unit, ConvNormAct) and not why_unknown(unit)
         if known and not isinstance(unit.bn, nn.Identity):
             weights, conv = folded(get_weights(unit), unit.bn._epsilon), unit.conv
             bias = weights["conv.bias"]

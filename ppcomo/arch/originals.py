@@ -1,7 +1,7 @@
 """The forward passes that the tuned kernels, batch norm folding and the ONNX writer implement.
 
 This code never runs. `edits.py` compares each layer's own methods with it, so to try an idea, edit
-`como.py` or `units.py` and leave this file alone. Change it only together with those three.
+`como.py` or `layers.py` and leave this file alone. Change it only together with those three.
 """
 
 from functools import reduce
@@ -31,13 +31,13 @@ class COMO:
         return [split.reshape([-1, self.out_channels, *size]) for split in splits]
 
 
-class ConvUnit:
+class ConvNormAct:
     def forward(self: Any, x: Tensor) -> Tensor:
         y = self.bn(self.conv(x))
         return F.relu(y) if self.relu else y
 
 
-class NormUnit:
+class NormAct:
     def forward(self: Any, x: Tensor) -> Tensor:
         return F.relu(self.bn(x))
 
@@ -53,7 +53,7 @@ class Concat:
         return paddle.concat([branch(x) for branch in self.branches], axis=1)
 
 
-class Gate:
+class SqueezeExcite:
     def gates(self: Any, means: Tensor) -> Tensor:
         return F.sigmoid(self.excite(F.relu(self.squeeze(means))))
 
@@ -61,6 +61,6 @@ class Gate:
         return x * self.gates(F.adaptive_avg_pool2d(x, 1).flatten(1)).unsqueeze([2, 3])
 
 
-class Classifier:
+class ClassifierHead:
     def forward(self: Any, x: Tensor) -> Tensor:
         return self.fc(self.dropout(self.pool(x).flatten(1)))

@@ -13,9 +13,9 @@ import numpy as np
 from ppcomo.backends import ema, mirror_head, muon
 from ppcomo.backends.precise_bn import average_statistics
 from ppcomo.config import Config
-from ppcomo.errors import RunError, UserError, suggest
-from ppcomo.frameworks import framework
-from ppcomo.team import ALONE, Messages, Team
+from ppcomo.models.frameworks import framework
+from ppcomo.utils.distributed import SINGLE_PROCESS, Messages, ProcessGroup
+from ppcomo.utils.errors import RunError, UserError, suggest
 from ppcomo.weights.layout import Arrays
 
 log = logging.getLogger(__name__)
@@ -60,9 +60,9 @@ class Backend(ABC):
         """The model that is evaluated and saved: the moving average, under EMA."""
         return self._average.model if self._average else self.model
 
-    def start_training(self, team: Team = ALONE) -> None:
+    def start_training(self, group: ProcessGroup = SINGLE_PROCESS) -> None:
         """Call once the starting weights are in the model."""
-        config, self._team = self.config, team
+        config, self._group = self.config, group
         assert config.Optimizer is not None
         self._check_precision(training=True)
         if config.AMP.use_promote:
@@ -165,9 +165,9 @@ class Backend(ABC):
         if norms:
             average_statistics(norms, batches, self._predict, self.momentum_name, self._momentum)
 
-    def adopt_leaders_statistics(self) -> None:
+    def broadcast_statistics(self) -> None:
         """Each process has batch norm statistics of its own, and the first one's are saved."""
-        if self._team.size > 1:
+        if self._group.world_size > 1:
             for tensor in self.scored_model.state_dict().values():
                 if tensor.ndim == 1:
                     self.library.distributed.broadcast(tensor, 0)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppcomo.config.schema import Ema
-from ppcomo.frameworks import framework_of
+from ppcomo.models.frameworks import framework_of
 from ppcomo.weights.layout import Arrays
 
 PREFIXES = _UNAVERAGED, _STEPS = "unaveraged/", "averaged_steps"

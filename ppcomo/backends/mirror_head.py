@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ppcomo.frameworks import framework_of
+from ppcomo.models.frameworks import framework_of
 from ppcomo.weights.layout import Arrays
 
 PREFIX = "mirrored/"

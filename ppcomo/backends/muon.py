@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import Any
 
 from ppcomo.config import Config
-from ppcomo.engine.optimizers import Muon
-from ppcomo.errors import UserError
-from ppcomo.frameworks import framework_of
+from ppcomo.models.frameworks import framework_of
+from ppcomo.optimizer import Muon
+from ppcomo.utils.errors import UserError
 
 PREFIX = "muon/"
 """Of the velocities' keys in the training state."""

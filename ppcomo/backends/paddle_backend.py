@@ -13,11 +13,11 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 from ppcomo import onednn
 from ppcomo.backends.base import Backend
 from ppcomo.backends.paddle_optimizers import StockOptimizer, TunedMomentum, has_own_settings
-from ppcomo.engine.optimizers import Momentum
-from ppcomo.errors import UserError
 from ppcomo.models import build_model
+from ppcomo.optimizer import Momentum
 from ppcomo.process import thread_count
-from ppcomo.team import Messages
+from ppcomo.utils.distributed import Messages
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.layout import Arrays
 
 _CAPABILITIES = {"float16": 7, "bfloat16": 8}
@@ -141,7 +141,7 @@ class PaddleBackend(Backend):
         assert settings is not None
         self._trained = self.model
         self._tuned.clear()
-        if self._team.size > 1 and self._why_stock:
+        if self._group.world_size > 1 and self._why_stock:
             self._trained = paddle.DataParallel(self.model)
         self._scaler = paddle.amp.GradScaler(
             enable=amp.precision(training=True) == "float16",
@@ -163,7 +163,7 @@ class PaddleBackend(Backend):
             rows = logits.reshape(targets.shape)
             gradient = loss_gradient(rows.detach(), self._upload(targets))
             self._scaler.scale((rows * gradient).sum()).backward()
-        if last and self._team.size > 1 and not wrapped:
+        if last and self._group.world_size > 1 and not wrapped:
             # DataParallel can't see into a PyLayer, and its documentation prescribes this instead.
             fused_allreduce_gradients(list(self._parameters.values()), None)
         return logits.detach()

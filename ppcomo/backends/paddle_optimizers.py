@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 
 from ppcomo import onednn
-from ppcomo.engine import optimizers
+from ppcomo import optimizer as optimizers
 from ppcomo.weights.layout import Arrays
 
 Parameters = dict[str, Tensor]

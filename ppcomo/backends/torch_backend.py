@@ -18,9 +18,8 @@ from ppcomo.backends.torch_compile import should_compile
 from ppcomo.backends.torch_optimizers import TorchOptimizer
 from ppcomo.models import build_model
 from ppcomo.process import thread_count
-from ppcomo.team import Messages
-from ppcomo.torch_arch.state import to_array
-from ppcomo.weights.layout import Arrays
+from ppcomo.utils.distributed import Messages
+from ppcomo.weights.layout import Arrays, to_array
 
 
 class TorchBackend(Backend):
@@ -125,14 +124,14 @@ class TorchBackend(Backend):
         )
         self._compiled = should_compile(config.Global.to_static, self._device)
         # CUDA graphs reuse their gradients' memory, so they can't sum over batches or processes.
-        one_batch = config.Global.update_freq == self._team.size == 1
+        one_batch = config.Global.update_freq == self._group.world_size == 1
         self._graphed = self._compiled and self.on_gpu and one_batch
         self._full_batch_loss: Any = self._loss
         if self._compiled:
             mode = "reduce-overhead" if self._graphed else "default"
             self._full_batch_loss = torch.compile(self._loss, mode=mode, dynamic=False)
         self._trained: Any = _Step(self.model, self._forward)
-        if self._team.size > 1:
+        if self._group.world_size > 1:
             # Outside the compiled code: tracing the wrapper would break the step into many graphs.
             self._trained = DistributedDataParallel(self._trained)
 
@@ -150,7 +149,7 @@ class TorchBackend(Backend):
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
         inputs = self._upload_images(images), self._upload(targets)
-        with nullcontext() if last or self._team.size == 1 else self._trained.no_sync():
+        with nullcontext() if last or self._group.world_size == 1 else self._trained.no_sync():
             with self._autocast(training=True):
                 loss, logits = self._trained(*inputs)
             kept = logits.clone()  # The graph's next replay overwrites its outputs.

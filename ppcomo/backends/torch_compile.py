@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

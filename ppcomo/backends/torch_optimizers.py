@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppcomo import optimizer as optimizers
 from ppcomo.config.schema import Amp
-from ppcomo.engine import optimizers
-from ppcomo.torch_arch.state import to_array
-from ppcomo.weights.layout import Arrays
+from ppcomo.weights.layout import Arrays, to_array
 
 
 class TorchOptimizer:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from ppcomo.benchmark.samples import photo
 from ppcomo.dissect.broden import CATEGORIES
-from ppcomo.spreadsheets import write_csv
+from ppcomo.utils.tables import write_csv
 
 CONCEPTS = 1200
 MASKS = {"object": 1, "part": 2, "material": 1, "color": 1}

@@ -13,9 +13,9 @@ from time import perf_counter
 
 import psutil
 
-from ppcomo import user_code
 from ppcomo.benchmark.timing import Measured, Request, interleave
-from ppcomo.errors import RunError, UserError
+from ppcomo.utils import user_code
+from ppcomo.utils.errors import RunError, UserError
 
 Tick = Callable[[int], None]
 Contender = Callable[[Tick], None]

@@ -17,10 +17,10 @@ from ppcomo.benchmark.timing import Request
 from ppcomo.config import Config, load_config
 from ppcomo.data.source import SOURCES, Dataset, Source
 from ppcomo.data.source import Request as DataRequest
-from ppcomo.errors import UserError, suggest
-from ppcomo.frameworks import is_installed
 from ppcomo.models import build_model
-from ppcomo.tables import markdown_table
+from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.frameworks import is_installed
+from ppcomo.utils.tables import markdown_table
 
 CLASSES = 100
 
@@ -70,11 +70,10 @@ def ours(case: Case, tick: Tick, *, stock: bool = False) -> None:
     from ppcomo.backends import create_backend
     from ppcomo.engine.evaluation import evaluate
     from ppcomo.engine.inputs import evaluation_batches
-    from ppcomo.engine.training import train
+    from ppcomo.engine.trainer import train
 
     if stock:
         os.environ["OMP_NUM_THREADS"] = "1"
-        process.thread_count.cache_clear()
     process.quieten() if stock else process.tune()
     config = case.config(f"Global.tuned_kernels={not stock}")
     if case.training:

@@ -13,7 +13,7 @@ from ppcomo.blueprints.inception import (
     wire,
 )
 from ppcomo.blueprints.parts import Blueprint, Branches, Part, Pool
-from ppcomo.models import register_network
+from ppcomo.blueprints.registry import register_network
 
 SMALL_STEM: list[Part] = [
     conv(32, 3),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from ppcomo.blueprints.parts import Como, Conv, Part, Pool
-from ppcomo.settings import Count, Settings
+from ppcomo.utils.settings import Count, Settings
 
 SMALL_IMAGE = 64
 FULL_WIDTH = 64

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ppcomo.blueprints.options import PlainOptions, ResidualOptions
 from ppcomo.blueprints.parts import Blueprint, Conv, Head, Part, Pool, Residual
-from ppcomo.models import register_network
+from ppcomo.blueprints.registry import register_network
 
 Body = Callable[[int, int, int], list[Conv]]
 """(input channels, the stage's width, stride) -> the convolutions of a residual branch."""

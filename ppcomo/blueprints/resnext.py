@@ -4,8 +4,8 @@ import math
 
 from ppcomo.blueprints.options import ResidualOptions
 from ppcomo.blueprints.parts import Conv
+from ppcomo.blueprints.registry import register_network
 from ppcomo.blueprints.resnet import ResNet
-from ppcomo.models import register_network
 
 CARDINALITY = 32
 DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 4, 36, 3)}

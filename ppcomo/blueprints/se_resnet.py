@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from ppcomo.blueprints.options import ResidualOptions
 from ppcomo.blueprints.parts import Conv, SqueezeExcite
+from ppcomo.blueprints.registry import register_network
 from ppcomo.blueprints.resnet import RESNETS, Body, ResNet
-from ppcomo.models import register_network
 
 REDUCTION = 16
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from ppcomo.blueprints.options import PlainOptions
 from ppcomo.blueprints.parts import Blueprint, Conv, Head, Part, Pool
-from ppcomo.models import register_network
+from ppcomo.blueprints.registry import register_network
 
 WIDTHS = (1, 2, 4, 8, 8)
 DEPTHS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}

@@ -2,8 +2,8 @@
 
 from ppcomo.blueprints.options import ResidualOptions
 from ppcomo.blueprints.parts import Blueprint, Conv, Dropout, Head, Norm, Residual
+from ppcomo.blueprints.registry import register_network
 from ppcomo.blueprints.resnet import stem
-from ppcomo.models import register_network
 
 STEM, WIDTHS, BLOCKS = 16, (160, 320, 640), 4
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from ppcomo.blueprints.options import PlainOptions
 from ppcomo.blueprints.parts import Blueprint, Conv, Head, Part, Pool, Relu, Residual
-from ppcomo.models import register_network
+from ppcomo.blueprints.registry import register_network
 
 MIDDLE_BLOCKS = 8
 

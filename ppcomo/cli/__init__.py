@@ -9,11 +9,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppcomo import __version__, process
+from ppcomo import process
 from ppcomo.cli import commands
-from ppcomo.errors import RunError, UserError
-from ppcomo.logs import logging_to_console
-from ppcomo.user_code import import_file
+from ppcomo.utils.errors import RunError, UserError
+from ppcomo.utils.logs import logging_to_console
+from ppcomo.utils.user_code import import_file
+from ppcomo.utils.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:

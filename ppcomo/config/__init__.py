@@ -7,8 +7,8 @@ from typing import Any
 from ppcomo.config import format_1
 from ppcomo.config.layers import apply_overrides, find_config, parse_override, read_layers
 from ppcomo.config.schema import Config
-from ppcomo.errors import UserError
-from ppcomo.settings import validate
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import validate
 
 __all__ = ["Config", "load_config", "stored_config"]
 _SHAPING_TRANSFORMS = {"Global.image_shape", "Global.eval_shape", "Global.transforms"}

@@ -6,10 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import ppcomo
 from ppcomo.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
-from ppcomo.errors import UserError, suggest
-from ppcomo.settings import INHERITED
+from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.settings import INHERITED
 
 Tree = dict[str, Any]
 
@@ -23,7 +22,7 @@ _ONE_SIGN = re.compile(r"[^\w\[{~]|\\t")
 
 def shipped_folder() -> Path:
     """`configs/`: inside the package once installed, beside it in a checkout."""
-    package = Path(ppcomo.__file__).parent
+    package = Path(__file__).parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 

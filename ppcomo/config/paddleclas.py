@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ppcomo.settings import INHERITED, key_error
+from ppcomo.utils.settings import INHERITED, key_error
 
 log = logging.getLogger(__name__)
 

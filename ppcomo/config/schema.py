@@ -5,21 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from ppcomo.components import Listed, Named
+from ppcomo.blueprints.registry import MODELS
 from ppcomo.config.layers import set_key
 from ppcomo.config.paddleclas import with_our_arch
 from ppcomo.data.levels import Levels
-from ppcomo.data.source import SOURCES, Source
+from ppcomo.data.settings import DataLoader, DataSettings, Split
 from ppcomo.data.transform import TRANSFORMS, Preset, Transform, default_transforms
-from ppcomo.engine.losses import LOSSES, CELoss
-from ppcomo.engine.metrics import METRICS, TopkAcc
-from ppcomo.engine.optimizers import OPTIMIZERS, Optimizer
-from ppcomo.errors import UserError
-from ppcomo.frameworks import FrameworkName
-from ppcomo.models import MODELS
-from ppcomo.settings import (
+from ppcomo.loss import LOSSES, CELoss
+from ppcomo.metric import METRICS, TopkAcc
+from ppcomo.optimizer import OPTIMIZERS, Optimizer
+from ppcomo.utils.components import Listed, Named
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import FrameworkName
+from ppcomo.utils.settings import (
     INHERITED,
     Amount,
     Count,
@@ -151,49 +151,6 @@ class Metric(Settings):
     Eval: list[Annotated[TopkAcc, Listed(METRICS)]] = Field(default_factory=list)
 
 
-class Sampler(Settings):
-    name: Literal["DistributedBatchSampler", "BatchSampler"] = "DistributedBatchSampler"
-    batch_size: Count = 128
-    drop_last: bool = False
-    shuffle: bool = True
-
-
-class Loader(Settings):
-    num_workers: Whole = Field(default=2, le=256)
-    use_shared_memory: bool = True
-    skip_unreadable: bool = False
-    cache_mb: Whole = 1024
-
-
-class Split(Settings):
-    dataset: Annotated[Source, Named(SOURCES)]
-    sampler: Sampler = Field(default_factory=Sampler)
-    loader: Loader = Field(default_factory=Loader)
-
-
-class DataLoader(Settings):
-    Train: Split | None = None
-    Eval: Split | None = None
-
-    @field_validator("Eval")
-    @classmethod
-    def _scores_real_images(cls, split: Split | None) -> Split | None:
-        if split and split.dataset.batch_transform_ops:
-            raise key_error("dataset.batch_transform_ops", "mixes images, which is for training")
-        if split and split.sampler.drop_last:
-            raise key_error("sampler.drop_last", "must be false: evaluation counts every image")
-        return split
-
-    @model_validator(mode="after")
-    def _one_split(self) -> "DataLoader":
-        """Sections that drew their images differently would share some."""
-        for key in ("holdout", "split_seed"):
-            given = {getattr(split.dataset, key, None) for _, split in self if split} - {None}
-            if len(given) > 1:
-                raise key_error(f"Eval.dataset.{key}", "should be the same as that of Train")
-        return self
-
-
 class Topk(Settings):
     name: Literal["Topk"] = "Topk"
     topk: Count = 5
@@ -246,9 +203,14 @@ class Config(Settings):
         return {**dict(self.Arch), "image_size": self.image_size, "backend": self.Global.backend}
 
     def split(self, name: Literal["Train", "Eval"]) -> Split:
-        if (split := getattr(self.DataLoader, name)) is None:
-            raise UserError(f"the config has no DataLoader.{name} section")
-        return split
+        return self.DataLoader.split(name)
+
+    def data_settings(self) -> DataSettings:
+        it = self.Global
+        return DataSettings(
+            *(self.DataLoader, it.data_dir, it.image_column, it.label_column),
+            *(self.Arch.class_num, it.eval_during_train, bool(it.early_stop_patience)),
+        )
 
     def to_tree(self) -> dict[str, Any]:
         """Every setting, defaults included, as plain data that validates to this config."""

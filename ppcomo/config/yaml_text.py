@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

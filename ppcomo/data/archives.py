@@ -6,7 +6,7 @@ import tarfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 MAX_BYTES = 16 * 2**30
 MAX_MEMBERS = 500_000

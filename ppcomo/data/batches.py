@@ -4,23 +4,20 @@ import threading
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppcomo.ahead import map_ahead
-from ppcomo.data.draws import Draws
 from ppcomo.data.images import UnreadableImage
 from ppcomo.data.levels import Levels
+from ppcomo.data.rng import BatchRng
+from ppcomo.data.settings import Split
 from ppcomo.data.source import Dataset
 from ppcomo.data.transform import BatchTransform, apply_transforms
 from ppcomo.data.transforms.geometry import flipped
 from ppcomo.data.transforms.pixels import decoding_for
-from ppcomo.errors import UserError
-from ppcomo.team import ALONE, Team
-
-if TYPE_CHECKING:
-    from ppcomo.config.schema import Split
+from ppcomo.utils.distributed import SINGLE_PROCESS, ProcessGroup
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.prefetch import prefetch_map
 
 SMALL_IMAGE_BYTES = 128 * 128 * 3
 """Up to this size, decoded files are kept in memory and transformed together."""
@@ -55,13 +52,13 @@ class Batches:
     def __init__(
         self,
         dataset: Dataset,
-        split: "Split",
+        split: Split,
         class_num: int,
         *,
         training: bool,
         seed: int = 0,
         batches_per_step: int = 1,
-        team: Team = ALONE,
+        group: ProcessGroup = SINGLE_PROCESS,
         levels: Levels | None = None,
     ) -> None:
         self.dataset = dataset
@@ -76,17 +73,19 @@ class Batches:
         self._cache_room = split.loader.cache_mb * 2**20
         self._cache_lock = threading.Lock()
 
-        self.team = team
-        self.step_size = split.sampler.batch_size * batches_per_step * team.size
+        self.group = group
+        self.step_size = split.sampler.batch_size * batches_per_step * group.world_size
         """The images of one step, in all processes together."""
         size, count = self.step_size, len(dataset)
-        if training and count < 2 * team.size:
-            raise UserError(f"training needs at least {2 * team.size} images, not {count}")
+        if training and count < 2 * group.world_size:
+            raise UserError(f"training needs at least {2 * group.world_size} images, not {count}")
         self._bounds = [*range(0, count, size), count]
         if training and count > size and (rest := count % size):
             if split.sampler.drop_last:
                 del self._bounds[-1]
-            elif rest < 2 * team.size:  # Batch norm needs two images, so these join the last batch.
+            elif (
+                rest < 2 * group.world_size
+            ):  # Batch norm needs two images, so these join the last batch.
                 del self._bounds[-2]
 
     def __len__(self) -> int:
@@ -108,12 +107,12 @@ class Batches:
 
         def make(position: int) -> Batch:
             indices = order[self._bounds[position] : self._bounds[position + 1]]
-            share = np.array_split(indices, self.team.size)[self.team.rank]
+            share = np.array_split(indices, self.group.world_size)[self.group.rank]
             return (
                 self._batch(share, epoch, position, mixes, mirror) if len(share) else Batch.empty()
             )
 
-        return map_ahead(make, range(start, len(self))[:sample], self.split.loader.num_workers)
+        return prefetch_map(make, range(start, len(self))[:sample], self.split.loader.num_workers)
 
     def _batch(
         self,
@@ -130,16 +129,16 @@ class Batches:
         targets = np.zeros((len(indices), self.class_num), np.float32)
         targets[np.arange(len(indices)), self.dataset.labels[indices]] = 1
         for number, mix in enumerate(mixes, start=1):
-            random = np.random.default_rng([self.seed, epoch, position, number, self.team.rank])
+            random = np.random.default_rng([self.seed, epoch, position, number, self.group.rank])
             images, targets = mix(images, targets, random)
-        mirrored = Draws.of(self.seed, epoch, indices).alternating() if mirror else None
+        mirrored = BatchRng.of(self.seed, epoch, indices).alternating() if mirror else None
         images = np.ascontiguousarray(images if mirrored is None else flipped(images, mirrored))
         return Batch(images.transpose(0, 3, 1, 2), targets, indices, mirrored)
 
     def _transform(self, images: np.ndarray, indices: np.ndarray, epoch: int) -> np.ndarray:
-        draws = Draws.of(self.seed, epoch, indices)
+        rng = BatchRng.of(self.seed, epoch, indices)
         try:
-            return apply_transforms(self.split.dataset.transform_ops or (), images, draws)
+            return apply_transforms(self.split.dataset.transform_ops or (), images, rng)
         except UserError as error:
             raise UserError(f"{self.dataset.locate(indices[0])}: {error}") from None
 

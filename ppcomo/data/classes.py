@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ppcomo.data.source import Dataset
-from ppcomo.errors import UserError, suggest
+from ppcomo.utils.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 MAX_IMPLIED_CLASSES = 1_000_000

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 30

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from ppcomo.ahead import map_ahead
 from ppcomo.data.images import UnreadableImage, read_samples
 from ppcomo.data.source import Dataset
+from ppcomo.utils.prefetch import prefetch_map
 
 log = logging.getLogger(__name__)
 NAME, FILE, PICTURE = range(3)
@@ -145,7 +145,7 @@ def _each(digest: Callable[[str], bytes], paths: list[str], size: float) -> np.n
     def some(start: int) -> list[bytes]:
         return list(map(digest, paths[start : start + _CHUNK]))
 
-    chunks = map_ahead(some, range(0, len(paths), _CHUNK), _WORKERS * (size > _LARGE_FILE))
+    chunks = prefetch_map(some, range(0, len(paths), _CHUNK), _WORKERS * (size > _LARGE_FILE))
     return np.frombuffer(b"".join(chain.from_iterable(chunks)), "<i8")
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ppcomo.data.levels import Levels, to_bytes
-from ppcomo.errors import UserError
-from ppcomo.frameworks import is_installed
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import is_installed
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),

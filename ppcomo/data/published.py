@@ -13,9 +13,9 @@ from filelock import FileLock
 from ppcomo.data.archives import staging_folder, unpack
 from ppcomo.data.download import Download
 from ppcomo.data.source import Dataset, Request, Source
-from ppcomo.errors import UserError
-from ppcomo.files import numbered_lines, write_whole
-from ppcomo.settings import Location
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import numbered_lines, write_whole
+from ppcomo.utils.settings import Location
 
 log = logging.getLogger(__name__)
 

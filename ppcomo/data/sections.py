@@ -3,17 +3,14 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ppcomo.data.classes import folders_in_order, with_classes
 from ppcomo.data.identity import Inventory, identified, identities
+from ppcomo.data.settings import DataSettings
 from ppcomo.data.source import Dataset, Found, Request, Source
-from ppcomo.errors import UserError
-
-if TYPE_CHECKING:
-    from ppcomo.config import Config
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +19,7 @@ log = logging.getLogger(__name__)
 class Sections:
     """`past` is what the network has been through, and `class_names` are its classes."""
 
-    config: "Config"
+    settings: DataSettings
     past: Inventory = field(default_factory=Inventory)
     class_names: list[str] | None = None
     read_all: bool = False
@@ -33,7 +30,7 @@ class Sections:
     _read_now: list[np.ndarray] = field(default_factory=list)
 
     def find(self, source: Source, *, train: bool) -> Found:
-        settings, names = self.config.Global, self.class_names
+        settings, names = self.settings, self.class_names
         request = Request(
             settings.data_dir, train, names, settings.image_column, settings.label_column
         )
@@ -64,7 +61,7 @@ class Sections:
         return source.read_part(found, name)
 
     def _identified(self, source: Source, dataset: Dataset, name: str) -> Dataset:
-        place = source.place(self.config.Global.data_dir)
+        place = source.place(self.settings.data_dir)
         # A file must be the same picture in every split, whether or not that one was decoded.
         known = replace(
             self.past, identities=np.concatenate([self.past.identities, *self._read_now])
@@ -109,6 +106,6 @@ class Sections:
         names = first.class_names or [str(label) for label in np.unique(first.labels)]
         classes = f"{len(names):,} classes ({', '.join(names[:5])}{', ...' * (len(names) > 5)})"
         notes = dict.fromkeys(note for found in self._found.values() for note in found.notes)
-        place = source.name if source.standard_split else source.place(self.config.Global.data_dir)
+        place = source.name if source.standard_split else source.place(self.settings.data_dir)
         found = "; ".join([", ".join(parts), *notes])
         self.say(logging.INFO, f"Found {classes} in {place}: {found}")

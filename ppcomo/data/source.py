@@ -11,11 +11,11 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from ppcomo.components import Component, Components, Listed
 from ppcomo.data.images import AS_VIEWED, Decoding, read_image
 from ppcomo.data.transform import BATCH_TRANSFORMS, TRANSFORMS, BatchTransform, Transform
-from ppcomo.errors import UserError
-from ppcomo.settings import Count
+from ppcomo.utils.components import Component, Components, Listed
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Count
 
 SOURCES = Components("data set", "ppcomo.data.datasets")
 _SPLIT_WORDS = {

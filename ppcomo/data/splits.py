@@ -9,7 +9,7 @@ from ppcomo.data.classes import class_count, folders_in_order, with_classes
 from ppcomo.data.identity import Inventory, identities, pictures
 from ppcomo.data.sections import Sections
 from ppcomo.data.source import Dataset, Source
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 10_000
 NO_PICTURES = np.empty(0, np.int64)
@@ -32,15 +32,17 @@ class Splits:
 class Splitter(Sections):
     def for_training(self, *, resumed: bool = False) -> Splits:
         """A `resumed` run keeps its classes, even if they are bare numbers."""
-        source = self.config.split("Train").dataset
+        source = self.settings.loaders.split("Train").dataset
         pool = self.training_pool(source)
         if resumed or self.class_names:
             pool = with_classes(pool, self.class_names)
         self.class_names = pool.class_names
-        class_count(pool, self.config.Arch.class_num)
+        class_count(pool, self.settings.class_num)
         self.past = replace(self.past, folders=folders_in_order(pool))
         self._count_conflicts(pool, source)
-        scorer = self.config.split("Eval").dataset if self.config.Global.eval_during_train else None
+        scorer = (
+            self.settings.loaders.split("Eval").dataset if self.settings.eval_during_train else None
+        )
         held, scored = NO_PICTURES, {}
         if self._holdout():
             held = self._hold_out(pool, needed=bool(scorer and not self.scored_split(scorer)))
@@ -72,12 +74,12 @@ class Splitter(Sections):
 
     def for_scoring(self) -> Dataset:
         """The validation images if there are any, else the test images, else the held-out ones."""
-        scorer, past = self.config.split("Eval").dataset, self.past
+        scorer, past = self.settings.loaders.split("Eval").dataset, self.past
         excludes = bool(len(past.trained)) and not scorer.standard_split
         if (name := self.scored_split(scorer)) and not scorer.holdout:
             dataset = self.scored_images(scorer, name, identify=excludes)
         else:
-            split = self.config.DataLoader.Train
+            split = self.settings.loaders.Train
             source = split.dataset if split and scorer.holdout else scorer
             dataset, name = self.in_our_classes(self.training_pool(source), source), "train"
             known = np.isin(pictures(dataset), np.union1d(past.trained, past.held_out))
@@ -92,12 +94,12 @@ class Splitter(Sections):
         return dataset
 
     def for_calibration(self) -> Dataset:
-        source = self.config.split("Train").dataset
+        source = self.settings.loaders.split("Train").dataset
         pool = with_classes(self.training_pool(source), self.class_names)
         return pool.without(np.isin(pictures(pool), self.past.held_out))
 
     def scores_held_out(self) -> bool:
-        scorer = self.config.split("Eval").dataset
+        scorer = self.settings.loaders.split("Eval").dataset
         return bool(scorer.holdout) or not self.scored_split(scorer)
 
     def _given_splits(self, scorer: Source, has_validation: bool) -> dict[str, Dataset]:
@@ -158,12 +160,12 @@ class Splitter(Sections):
         return dataset.without(seen)
 
     def _holdout(self) -> int | None:
-        counts = [split.dataset.holdout for _, split in self.config.DataLoader if split]
+        counts = [split.dataset.holdout for _, split in self.settings.loaders if split]
         return next(filter(None, counts), None)
 
     def _hold_out_unasked(self, pool: Dataset, *, has_test: bool) -> np.ndarray:
         """With test images to watch, training images are given up only for early stopping."""
-        if has_test and not (len(self.past.held_out) or self.config.Global.early_stop_patience):
+        if has_test and not (len(self.past.held_out) or self.settings.early_stopping):
             return NO_PICTURES
         held = self._hold_out(pool, needed=not has_test)
         if not len(held) and not len(self.past.identities):

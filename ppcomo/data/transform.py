@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from ppcomo.blueprints.options import SMALL_IMAGE
-from ppcomo.components import Component, Components
-from ppcomo.data.draws import Draws
-from ppcomo.settings import Count, Whole
+from ppcomo.data.rng import BatchRng
+from ppcomo.utils.components import Component, Components
+from ppcomo.utils.settings import Count, Whole
 
 TRANSFORMS = Components("transform", "ppcomo.data.transforms")
 BATCH_TRANSFORMS = Components("batch transform", "ppcomo.data.transforms")
@@ -43,8 +43,8 @@ class Transform(Component):
     Define `__call__` to treat them all at once, or else `apply` to treat one.
     """
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        return np.stack(list(map(self.apply, images, draws.generators())))
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
+        return np.stack(list(map(self.apply, images, rng.generators())))
 
     def apply(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         raise NotImplementedError
@@ -76,17 +76,17 @@ def box_around(
 
 
 def apply_transforms(
-    transforms: Iterable[Transform], images: np.ndarray, draws: Draws
+    transforms: Iterable[Transform], images: np.ndarray, rng: BatchRng
 ) -> np.ndarray:
     for transform in transforms:
-        images = transform(images, draws)
+        images = transform(images, rng)
     return images.astype(np.float32, copy=False)
 
 
 def output_shape(transforms: Iterable[Transform], shape: tuple[int, ...]) -> tuple[int, ...]:
     """Channels, height and width that the transforms make of an image of that shape."""
-    blank, draws = np.zeros((1, *shape[1:], 3), np.uint8), Draws.of(0, 0, np.arange(1))
-    return 3, *apply_transforms(transforms, blank, draws).shape[1:3]
+    blank, rng = np.zeros((1, *shape[1:], 3), np.uint8), BatchRng.of(0, 0, np.arange(1))
+    return 3, *apply_transforms(transforms, blank, rng).shape[1:3]
 
 
 Preset = Literal["whole_image", "crop_and_flip"]

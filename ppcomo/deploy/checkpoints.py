@@ -6,9 +6,9 @@ from ppcomo.config import Config
 from ppcomo.data.transform import Transform
 from ppcomo.deploy.classifier import Classifier, preprocess
 from ppcomo.deploy.labels import class_names
-from ppcomo.engine.losses import log_softmax
 from ppcomo.engine.trained import Trained
-from ppcomo.errors import UserError
+from ppcomo.utils.arrays import log_softmax
+from ppcomo.utils.errors import UserError
 
 
 def classifier_of(trained: Trained) -> Classifier:

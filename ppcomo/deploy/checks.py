@@ -10,10 +10,11 @@ from ppcomo.config import Config
 from ppcomo.data.batches import Batch, Batches
 from ppcomo.deploy.folder import Export
 from ppcomo.deploy.manifest import Precision
-from ppcomo.deploy.runtimes import default_threads, load_runtime
+from ppcomo.deploy.runtimes import load_runtime
 from ppcomo.engine.evaluation import evaluate
-from ppcomo.engine.losses import log_softmax
-from ppcomo.errors import RunError
+from ppcomo.process import thread_count
+from ppcomo.utils.arrays import log_softmax
+from ppcomo.utils.errors import RunError
 
 log = logging.getLogger(__name__)
 Network: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -47,7 +48,7 @@ def check_answers(export: Export, trained: Network, images: np.ndarray) -> float
         raise FailedCheck("the trained model's own outputs hold NaN or infinity")
     gaps = []
     for model in export.models:
-        run = load_runtime([model], "fp32", default_threads())
+        run = load_runtime([model], "fp32", thread_count())
         gaps += [_within("fp32", difference(run(images[:n]), logits[:n])) for n in (1, None)]
     return max(gaps)
 

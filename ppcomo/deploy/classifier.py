@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from ppcomo.ahead import map_ahead
-from ppcomo.data.draws import Draws
 from ppcomo.data.images import Decoding, UnreadableImage, read_image, samples_of, to_rgb
 from ppcomo.data.levels import Levels
+from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import Transform, apply_transforms
 from ppcomo.data.transforms.pixels import decoding_for
-from ppcomo.errors import RunError, UserError
 from ppcomo.process import thread_count
+from ppcomo.utils.errors import RunError, UserError
+from ppcomo.utils.prefetch import prefetch_map
 
 Picture: TypeAlias = "str | os.PathLike[str] | Image.Image | np.ndarray"
 Answer: TypeAlias = dict[str, Any]
@@ -30,7 +30,7 @@ def _raise(error: UserError) -> None:
 
 def preprocess(transforms: Sequence[Transform], pixels: np.ndarray) -> np.ndarray:
     """N x H x W x 3 pixels as NCHW. A random transform treats every image alike."""
-    draws = Draws.of(0, 0, np.zeros(len(pixels), np.intp))
+    draws = BatchRng.of(0, 0, np.zeros(len(pixels), np.intp))
     return apply_transforms(transforms, pixels, draws).transpose(0, 3, 1, 2)
 
 
@@ -86,7 +86,7 @@ class Classifier:
         chunks = iter(lambda: list(islice(sources, batch_size)), [])
         first = list(islice(chunks, 2))
         workers = min(8, thread_count() // 2 or 1) if first[1:] else 0
-        with closing(map_ahead(self._prepare, chain(first, chunks), workers)) as prepared:
+        with closing(prefetch_map(self._prepare, chain(first, chunks), workers)) as prepared:
             for names, batch, errors in prepared:
                 for error in errors:
                     on_error(error)

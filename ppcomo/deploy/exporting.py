@@ -19,10 +19,10 @@ from ppcomo.deploy.manifest import Format, Manifest, Precision
 from ppcomo.deploy.predictor import Predictor
 from ppcomo.engine.inputs import evaluation_batches, report_skipped
 from ppcomo.engine.trained import Trained
-from ppcomo.errors import UserError
-from ppcomo.frameworks import is_installed
 from ppcomo.models import WrongBackend
-from ppcomo.weights.agreement import check_agreement
+from ppcomo.models.agreement import check_agreement
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import is_installed
 
 log = logging.getLogger(__name__)
 

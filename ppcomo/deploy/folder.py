@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ppcomo.deploy.manifest import MANIFEST, Contents, Manifest, digest
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 _DRAFT, _READY = ".exporting", ".exported"
 _GRAPHS = {"onnx": ["inference.onnx"], "paddle": ["inference.json", "inference.pdmodel"]}

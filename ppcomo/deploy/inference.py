@@ -14,8 +14,8 @@ from ppcomo.deploy.folder import is_export
 from ppcomo.deploy.labels import class_names
 from ppcomo.deploy.listing import images_at
 from ppcomo.deploy.predictor import Predictor
-from ppcomo.errors import UserError
-from ppcomo.settings import Settings, validate
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Settings, validate
 
 log = logging.getLogger(__name__)
 _Infer = Infer

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from ppcomo.data.classes import is_number, number_of
-from ppcomo.errors import UserError
-from ppcomo.files import numbered_lines
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import numbered_lines
 
 log = logging.getLogger(__name__)
 _LINE = re.compile(r"([0-9]{1,9})\s+(.+)")

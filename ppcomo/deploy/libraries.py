@@ -6,8 +6,8 @@ import sys
 from functools import cache
 from typing import Any
 
-from ppcomo.errors import UserError
-from ppcomo.frameworks import is_installed
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import is_installed
 
 _CONVERTER = "openvino.tools.ovc"
 

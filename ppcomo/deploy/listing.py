@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ppcomo.data.images import find_images
 from ppcomo.data.layout.label_files import LIST_SUFFIXES
-from ppcomo.errors import UserError
-from ppcomo.files import read_text
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import read_text
 
 log = logging.getLogger(__name__)
 _LABEL = re.compile(r"(?<=\S)\s+-?[0-9]{1,9}$")

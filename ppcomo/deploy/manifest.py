@@ -7,12 +7,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from ppcomo.components import Listed
 from ppcomo.data.levels import Levels
 from ppcomo.data.transform import TRANSFORMS, Transform
-from ppcomo.errors import UserError
-from ppcomo.files import read_text
-from ppcomo.settings import Count, Settings, validate
+from ppcomo.utils.components import Listed
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import read_text
+from ppcomo.utils.settings import Count, Settings, validate
 
 MANIFEST = "ppcomo.json"
 VERSION = 2

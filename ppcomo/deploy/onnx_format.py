@@ -16,13 +16,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from paddle import Tensor, nn
 
-from ppcomo import __version__
-from ppcomo.arch import units
+from ppcomo.arch import layers
 from ppcomo.arch.como import COMO
 from ppcomo.arch.edits import why_hooked, why_unknown
 from ppcomo.deploy.libraries import require_extra
 from ppcomo.deploy.paddle_format import write_paddle
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -100,22 +100,22 @@ class _Graph:
             for index in range(len(it)):
                 x = self.layer(it[index], x)
             return x
-        if kind is units.ConvUnit:
+        if kind is layers.ConvNormAct:
             return self.relu(self.conv(it.conv, x), it.relu)
         if kind is COMO:
             return self.relu(self.maximum(it, self.conv(it.conv, x)), it.relu)
-        if kind is units.Block:
+        if kind is layers.Block:
             shortcut, body = self.layer(it.shortcut, x), self.layer(it.body, x)
             return self.relu(self.node("Add", body, shortcut), it.relu)
-        if kind is units.Concat:
+        if kind is layers.Concat:
             return self.node("Concat", *(self.layer(branch, x) for branch in it.branches), axis=1)
-        if kind is units.NormUnit:
+        if kind is layers.NormAct:
             return self.relu(self.norm(it.bn, x))
-        if kind is units.Gate:
+        if kind is layers.SqueezeExcite:
             hidden = self.relu(self.linear(it.squeeze, self.means(x)))
             gates = self.node("Sigmoid", self.linear(it.excite, hidden))
             return self.node("Mul", x, self.node("Unsqueeze", gates, np.array([2, 3], np.int64)))
-        if kind is units.Classifier:
+        if kind is layers.ClassifierHead:
             _require(it.pool, output_size=np.all(np.equal(it.pool._output_size, 1)))
             return self.linear(it.fc, self.layer(it.dropout, self.means(x)))
         if kind in (nn.MaxPool2D, nn.AvgPool2D):

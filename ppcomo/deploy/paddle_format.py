@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.layer_helper import LayerHelper
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from ppcomo.deploy.classifier import Classifier
 from ppcomo.deploy.folder import Export
-from ppcomo.deploy.runtimes import default_threads, load_runtime
-from ppcomo.errors import UserError
+from ppcomo.deploy.runtimes import load_runtime
+from ppcomo.process import thread_count
+from ppcomo.utils.errors import UserError
 
 
 class Predictor(Classifier):
@@ -23,7 +24,7 @@ class Predictor(Classifier):
             raise UserError(f"threads should be at least 1, not {threads}")
         export = Export.open(Path(folder).expanduser())
         self.manifest = it = export.manifest
-        self._runtime = load_runtime(export.models, it.precision, threads or default_threads())
+        self._runtime = load_runtime(export.models, it.precision, threads or thread_count())
         self.precision = self._runtime.precision
         # A call uses all the threads, so callers lose nothing by taking turns.
         self._turn = threading.Lock()

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ppcomo.deploy.libraries import openvino
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 _SAMPLE_PER_IMAGE = 512
 _CLIPS = np.linspace(0.2, 1, 17)

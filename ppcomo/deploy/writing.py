@@ -10,7 +10,7 @@ from paddle import nn
 from ppcomo.arch.folding import fold_batch_norms
 from ppcomo.deploy.manifest import MANIFEST, Manifest, digest
 from ppcomo.deploy.paddle_format import add_paddle2_graph, write_paddle
-from ppcomo.files import write_text
+from ppcomo.utils.files import write_text
 
 
 def write_model(model: nn.Layer, manifest: Manifest, folder: Path) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from ppcomo.ahead import map_ahead
 from ppcomo.data.images import read_image
 from ppcomo.dissect.feeding import WORKERS, Images
 from ppcomo.dissect.sheets import Problems, Sheet, whole_number
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.prefetch import prefetch_map
 
 log = logging.getLogger(__name__)
 CATEGORIES = ("object", "scene", "part", "material", "texture", "color")
@@ -122,7 +122,7 @@ class Broden:
             return None
 
         problems, count = Problems(self.folder / "index.csv"), len(self.entries)
-        found = map_ahead(problem_of, range(count), WORKERS)
+        found = prefetch_map(problem_of, range(count), WORKERS)
         for index, problem in enumerate(tqdm(found, "Checking", count, leave=False, disable=None)):
             if problem:
                 problems.add(self.entries[index].line, problem)

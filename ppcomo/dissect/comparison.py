@@ -14,11 +14,11 @@ from ppcomo.dissect.broden import Concept
 from ppcomo.dissect.findings import TEMPLATES, Findings
 from ppcomo.dissect.galleries import Picture, Strip
 from ppcomo.dissect.scoring import Scores, Unit
-from ppcomo.files import write_whole
-from ppcomo.pages import write_page
-from ppcomo.pages.charts import chart_style, to_svg
-from ppcomo.pages.fonts import legible
-from ppcomo.spreadsheets import write_csv
+from ppcomo.utils.files import write_whole
+from ppcomo.utils.pages import write_page
+from ppcomo.utils.pages.charts import chart_style, to_svg
+from ppcomo.utils.pages.fonts import legible
+from ppcomo.utils.tables import write_csv
 
 log = logging.getLogger(__name__)
 CONCEPTS_SHOWN, IMAGES_A_ROW, ROWS_OF_IMAGES = 8, 6, 2

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ppcomo.ahead import map_ahead
 from ppcomo.config import Config
-from ppcomo.data.draws import Draws
 from ppcomo.data.images import Decoding, read_image
+from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import Transform, apply_transforms
 from ppcomo.deploy.checkpoints import prediction_transforms
 from ppcomo.deploy.listing import images_at
 from ppcomo.engine.trained import as_trained, scored_images
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.prefetch import prefetch_map
 
 WORKERS = 2
 MAX_SIDE = 1024
@@ -84,10 +84,10 @@ class Feeder:
         def make(start: int) -> np.ndarray:
             chosen = np.array(indices[start : start + size])
             pixels = np.stack([self._resized(images.read(index)) for index in chosen.tolist()])
-            batch = apply_transforms(self.transforms, pixels, Draws.of(0, 0, chosen))
+            batch = apply_transforms(self.transforms, pixels, BatchRng.of(0, 0, chosen))
             return np.ascontiguousarray(batch).transpose(0, 3, 1, 2)
 
-        return map_ahead(make, range(0, len(indices), size), WORKERS)
+        return prefetch_map(make, range(0, len(indices), size), WORKERS)
 
     def _resized(self, image: np.ndarray) -> np.ndarray:
         size = self.width, self.height
@@ -97,4 +97,4 @@ class Feeder:
 def _keeps_size(transform: Transform) -> bool:
     """Tried on a size that no network has, so that the user's own transforms are judged too."""
     blank = np.zeros((1, 1031, 1033, 3), np.uint8)
-    return transform(blank, Draws.of(0, 0, np.arange(1))).shape == blank.shape
+    return transform(blank, BatchRng.of(0, 0, np.arange(1))).shape == blank.shape

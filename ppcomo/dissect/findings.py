@@ -15,8 +15,8 @@ from ppcomo.dissect.probe import Layer, Probe
 from ppcomo.dissect.scoring import Scores, score
 from ppcomo.dissect.splits import Wins, count_wins
 from ppcomo.dissect.subject import Subject
-from ppcomo.pages import write_page
-from ppcomo.spreadsheets import write_csv
+from ppcomo.utils.pages import write_page
+from ppcomo.utils.tables import write_csv
 
 log = logging.getLogger(__name__)
 TEMPLATES = Path(__file__).with_name("templates")

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from ppcomo.backends import Backend
 from ppcomo.dissect.feeding import Feeder, Images
-from ppcomo.errors import RunError, UserError, suggest
-from ppcomo.frameworks import framework_of
+from ppcomo.models.frameworks import framework_of
+from ppcomo.utils.errors import RunError, UserError, suggest
 
 Watcher = Callable[[Any, Any, Any], None]
 """Is told a layer, its inputs and its output."""

@@ -7,11 +7,11 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from ppcomo.ahead import map_ahead
 from ppcomo.dissect.broden import Broden, Concept, Labels
 from ppcomo.dissect.feeding import WORKERS
 from ppcomo.dissect.probe import Probe
 from ppcomo.dissect.thresholds import Thresholds
+from ppcomo.utils.prefetch import prefetch_map
 
 DETECTOR_IOU = 0.04
 TOP_IMAGES = 5
@@ -164,7 +164,7 @@ def score_maps(
         quantiles.add(maps)
         top.add(maps)
     overlaps = Overlaps(broden, thresholds := quantiles.result())
-    labels = map_ahead(broden.labels, range(count), WORKERS)
+    labels = prefetch_map(broden.labels, range(count), WORKERS)
     for maps, its_labels in zip(second_pass, labels, strict=True):
         overlaps.add(maps, its_labels)
     return Scores(broden, thresholds, quantiles.exact, top.result(), overlaps.iou())

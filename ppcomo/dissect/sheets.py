@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ppcomo.errors import UserError
-from ppcomo.files import read_text
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import read_text
 
 LISTED_PROBLEMS = 20
 _WHOLE = re.compile(r"([0-9]{1,9})(?:[.,]00?)?")  # 1.000 could be a thousand.

@@ -10,7 +10,7 @@ from ppcomo.config import Config, load_config
 from ppcomo.dissect.feeding import Feeder
 from ppcomo.dissect.probe import Probe
 from ppcomo.engine.trained import Trained
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.formats import find_weights
 
 

@@ -6,24 +6,24 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
-from ppcomo.ahead import map_ahead
-from ppcomo.config.schema import Split
+from ppcomo.config import Config
 from ppcomo.data.classes import class_count
-from ppcomo.data.draws import Draws
 from ppcomo.data.images import Decoding, UnreadableImage
+from ppcomo.data.rng import BatchRng
+from ppcomo.data.settings import Split
 from ppcomo.data.source import Dataset
 from ppcomo.data.splits import Splitter
 from ppcomo.data.transform import apply_transforms
 from ppcomo.data.transforms.pixels import decoding_for
 from ppcomo.engine.inputs import with_facts_of
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.prefetch import prefetch_map
 
 _CHUNK = 64
 
 
-def find_problems(splitter: Splitter) -> Iterator[str]:
+def find_problems(config: Config, splitter: Splitter) -> Iterator[str]:
     """What would stop a run. What it would only warn of is left in `splitter.warnings`."""
-    config = splitter.config
     try:
         if config.DataLoader.Train:
             splits = splitter.for_training()
@@ -46,7 +46,7 @@ def find_problems(splitter: Splitter) -> Iterator[str]:
         decoding = decoding_for(split.dataset.transform_ops or (), config.Global.pixel_levels)
         starts = range(0, len(dataset), _CHUNK)
         check = partial(_check_chunk, dataset, split, decoding)
-        chunks = map_ahead(check, starts, split.loader.num_workers)
+        chunks = prefetch_map(check, starts, split.loader.num_workers)
         for problems in tqdm(chunks, name, len(starts), leave=False, disable=None):
             yield from problems
 
@@ -57,8 +57,8 @@ def _check_chunk(dataset: Dataset, split: Split, decoding: Decoding, start: int)
     count = len(dataset) if isinstance(dataset.images, list) else 1
     for index in range(start, min(start + _CHUNK, count)):
         try:
-            pixels, draws = dataset.pixels(index, decoding), Draws.of(0, 0, np.array([index]))
-            apply_transforms(split.dataset.transform_ops or (), pixels[None], draws)
+            pixels, rng = dataset.pixels(index, decoding), BatchRng.of(0, 0, np.array([index]))
+            apply_transforms(split.dataset.transform_ops or (), pixels[None], rng)
         except UnreadableImage as error:
             problems.append(str(error))
         except UserError as error:

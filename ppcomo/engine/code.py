@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ppcomo import user_code
+from ppcomo.blueprints.registry import MODELS
 from ppcomo.config import Config
-from ppcomo.models import MODELS
+from ppcomo.utils import user_code
 
-OPERATOR = Path(user_code.__file__).parent / "arch/como.py"
+OPERATOR = Path(__file__).parents[1] / "arch/como.py"
 """The file of ours that researchers edit in place."""
 OPERATOR_AS_SHIPPED = "04baef47342165ab"
 _NETWORK_PACKAGES = ("ppcomo.arch", "ppcomo.torch_arch", "ppcomo.blueprints")

@@ -9,12 +9,14 @@ import numpy as np
 from ppcomo.backends import backend_class
 from ppcomo.config import Config
 from ppcomo.engine.trained import preprocessing_of, with_classes_of
-from ppcomo.errors import UserError
-from ppcomo.frameworks import PACKAGES, framework_of, is_installed
-from ppcomo.models import WrongBackend, build_model, network_of
-from ppcomo.weights.agreement import check_agreement
+from ppcomo.models import WrongBackend, build_model
+from ppcomo.models.agreement import check_agreement
+from ppcomo.models.frameworks import framework_of
+from ppcomo.models.loading import fit_weights
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import FRAMEWORKS, is_installed
 from ppcomo.weights.formats import format_of, read_weights, write_weights
-from ppcomo.weights.loading import fit_weights
+from ppcomo.weights.record import network_of
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ def convert(config: Config, source: Path, target: Path) -> float | None:
     """Write `target`. Returns the two frameworks' difference, or None if only one could run."""
     with ExitStack() as stack:
         # A GPU's convolutions round to TF32, which would fail the check on right weights.
-        for backend in filter(is_installed, PACKAGES):
+        for backend in filter(is_installed, FRAMEWORKS):
             stack.enter_context(backend_class(backend).on_cpu())
         return _convert(config, source, target)
 
@@ -35,7 +37,7 @@ def _convert(config: Config, source: Path, target: Path) -> float | None:
         raise UserError(f"{target} is the source itself; choose another name")
     config = with_classes_of(file, config)
     models = []
-    for backend in filter(is_installed, PACKAGES):
+    for backend in filter(is_installed, FRAMEWORKS):
         try:
             models.append(build_model(**config.model_options() | {"backend": backend}))
         except WrongBackend as error:
@@ -47,7 +49,7 @@ def _convert(config: Config, source: Path, target: Path) -> float | None:
         framework_of(model).set_weights(model, weights)
 
     difference = None
-    if len(models) == len(PACKAGES):
+    if len(models) == len(FRAMEWORKS):
         images = np.random.default_rng(0).standard_normal((2, *config.Global.image_shape))
         difference = check_agreement(models[0], models[1], images.astype(np.float32))
     facts = {"network": network_of(model), "class_num": config.Arch.class_num, "checkpoint": None}

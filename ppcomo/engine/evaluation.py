@@ -10,8 +10,8 @@ from tqdm import tqdm
 from ppcomo.config import Config
 from ppcomo.data.batches import Batch, Batches
 from ppcomo.engine.inputs import report_skipped
-from ppcomo.engine.metrics import Tally
-from ppcomo.errors import RunError
+from ppcomo.metric import RunningMetrics
+from ppcomo.utils.errors import RunError
 
 
 def evaluate(
@@ -19,13 +19,16 @@ def evaluate(
     batches: Batches,
     config: Config,
     observe: Callable[[Batch, np.ndarray], None] = lambda batch, logits: None,
-) -> Tally:
+) -> RunningMetrics:
     """Count each image once. `predict` maps images to logits, and `observe` sees each batch's."""
-    empty = Tally.of(config.Metric.Eval)
+    empty = RunningMetrics.of(config.Metric.Eval)
     loss = config.Loss.Eval[0].for_labels(batches.dataset.labels, batches.class_num)
 
-    def count_share() -> Tally:
-        tally, hidden = Tally.of(config.Metric.Eval), None if batches.team.leads else True
+    def count_share() -> RunningMetrics:
+        tally, hidden = (
+            RunningMetrics.of(config.Metric.Eval),
+            None if batches.group.is_main else True,
+        )
         with closing(batches.epoch()) as stream:
             for batch in tqdm(stream, "Evaluating", len(batches), leave=False, disable=hidden):
                 if len(batch):
@@ -34,7 +37,7 @@ def evaluate(
                     observe(batch, logits)
         return tally
 
-    tally = sum(batches.team.each(count_share), empty)
+    tally = sum(batches.group.all_gather(count_share), empty)
     report_skipped(batches)
     if not math.isfinite(tally.loss):
         raise RunError("the network's outputs on the evaluation data hold NaN or infinity")

@@ -13,7 +13,7 @@ from ppcomo.data.images import SUFFIXES
 from ppcomo.data.sections import Sections
 from ppcomo.data.source import Dataset
 from ppcomo.data.transform import default_transforms
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.record import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def _pool(config: Config, mode: str | None, class_names: list[str] | None) -> Da
         return None
     source = split.dataset.model_copy(update={"download": False})
     try:
-        found = Sections(config, class_names=class_names).find(source, train=True)
+        found = Sections(config.data_settings(), class_names=class_names).find(source, train=True)
         pool = with_classes(source.read_part(found, mode or "train"), class_names)
     except UserError:
         return None

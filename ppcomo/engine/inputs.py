@@ -16,18 +16,20 @@ from ppcomo.data.images import UnreadableImage, is_deep, read_samples
 from ppcomo.data.levels import Levels, fit_levels
 from ppcomo.data.source import Dataset
 from ppcomo.data.splits import Splits, Splitter
-from ppcomo.engine.losses import CELoss
-from ppcomo.errors import UserError
-from ppcomo.team import ALONE, Team
+from ppcomo.loss import CELoss
+from ppcomo.utils.distributed import SINGLE_PROCESS, ProcessGroup
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.record import Record
 
 log = logging.getLogger(__name__)
 LEVELS_FROM_IMAGES = 200
 
 
-def evaluation_batches(config: Config, dataset: Dataset, team: Team = ALONE) -> Batches:
+def evaluation_batches(
+    config: Config, dataset: Dataset, group: ProcessGroup = SINGLE_PROCESS
+) -> Batches:
     count, levels = class_count(dataset, config.Arch.class_num), config.Global.pixel_levels
-    return Batches(dataset, config.split("Eval"), count, training=False, team=team, levels=levels)
+    return Batches(dataset, config.split("Eval"), count, training=False, group=group, levels=levels)
 
 
 def with_facts_of(dataset: Dataset, config: Config, *, new_run: bool = True) -> Config:
@@ -64,7 +66,7 @@ def _deep_images(dataset: Dataset, among: int) -> Iterator[np.ndarray]:
 class TrainingInputs:
     config: Config
     """With all that was left to the data filled in."""
-    team: Team
+    group: ProcessGroup
     loss: CELoss
     splits: Splits
     train: Batches
@@ -74,14 +76,16 @@ class TrainingInputs:
     def of(
         cls,
         config: Config,
-        team: Team = ALONE,
+        group: ProcessGroup = SINGLE_PROCESS,
         past: Inventory | None = None,
         resumed: Record | None = None,
     ) -> "TrainingInputs":
         settings = config.Global
         if settings.early_stop_patience and not settings.eval_during_train:
             raise UserError("Global.early_stop_patience needs Global.eval_during_train")
-        splitter = Splitter(config, past or Inventory(), resumed.class_names if resumed else None)
+        splitter = Splitter(
+            config.data_settings(), past or Inventory(), resumed.class_names if resumed else None
+        )
         splits = splitter.for_training(resumed=resumed is not None)
         config = with_facts_of(splits.train, config, new_run=resumed is None)
         count = class_count(splits.train, config.Arch.class_num)
@@ -92,14 +96,14 @@ class TrainingInputs:
             training=True,
             seed=settings.seed,
             batches_per_step=settings.update_freq,
-            team=team,
+            group=group,
             levels=config.Global.pixel_levels,
         )
         if splits.test:
             class_count(splits.test, count)
         loss = config.Loss.Train[0].for_labels(splits.train.labels, count)
-        watched = evaluation_batches(config, splits.watched, team) if splits.watched else None
-        return cls(config, team, loss, splits, train, watched)
+        watched = evaluation_batches(config, splits.watched, group) if splits.watched else None
+        return cls(config, group, loss, splits, train, watched)
 
     @property
     def class_names(self) -> list[str] | None:
@@ -132,7 +136,7 @@ class Fingerprints:
 
 def report_skipped(batches: Batches) -> None:
     """Say what the pass just made left out."""
-    shares = batches.team.each(lambda: batches.skipped)
+    shares = batches.group.all_gather(lambda: batches.skipped)
     if skipped := {index: why for share in shares for index, why in share.items()}:
         log.warning("Skipped %d unreadable images; first: %s", len(skipped), skipped[min(skipped)])
         if len(skipped) == len(batches.dataset):

@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from ppcomo.backends import Backend
 from ppcomo.engine.inputs import TrainingInputs
-from ppcomo.engine.metrics import Tally
 from ppcomo.engine.progress import Progress
 from ppcomo.engine.reporting import figures
-from ppcomo.errors import RunError
+from ppcomo.metric import RunningMetrics
+from ppcomo.utils.errors import RunError
 
 log = logging.getLogger(__name__)
 SETTLE_EVERY_SECONDS = 2
@@ -49,7 +49,7 @@ class Meter:
 
     def __init__(self, backend: Backend, inputs: TrainingInputs, progress: Progress) -> None:
         self._backend, self._progress = backend, progress
-        self._config, self._team, self._steps = inputs.config, inputs.team, len(inputs.train)
+        self._config, self._group, self._steps = inputs.config, inputs.group, len(inputs.train)
         self._pending: list[tuple[Any, np.ndarray, np.ndarray]] = []
         self._settled_at: float | None = None
         self._window = _Window()
@@ -60,7 +60,7 @@ class Meter:
             total=self._config.Global.epochs * self._steps,
             initial=self._steps_done(),
             unit="step",
-            disable=None if self._team.leads else True,
+            disable=None if self._group.is_main else True,
         )
         return self._bar
 
@@ -71,9 +71,9 @@ class Meter:
         """Stop the clock, and bring every process's tally to the first."""
         self._settle()
         self._settled_at = None
-        tallies = self._team.each(lambda: self._progress.tally)
-        self._progress.tally = Tally.of(self._config.Metric.Train)
-        for tally in tallies if self._team.leads else ():
+        tallies = self._group.all_gather(lambda: self._progress.tally)
+        self._progress.tally = RunningMetrics.of(self._config.Metric.Train)
+        for tally in tallies if self._group.is_main else ():
             self._progress.tally += tally
 
     @contextmanager
@@ -83,9 +83,9 @@ class Meter:
         yield
         self._window.waited += perf_counter() - start
 
-    def add(self, logits: Any, targets: np.ndarray, labels: np.ndarray, team_images: int) -> None:
+    def add(self, logits: Any, targets: np.ndarray, labels: np.ndarray, all_images: int) -> None:
         self._pending.append((logits, targets, labels))
-        self._window.images += team_images
+        self._window.images += all_images
 
     def step_done(self, lr: float) -> None:
         self._bar.update()

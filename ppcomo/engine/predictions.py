@@ -10,9 +10,9 @@ from unicodedata import east_asian_width
 import numpy as np
 
 from ppcomo.data.batches import Batch, Batches
-from ppcomo.engine.losses import log_softmax
-from ppcomo.files import write_whole
-from ppcomo.spreadsheets import write_csv
+from ppcomo.utils.arrays import log_softmax
+from ppcomo.utils.files import write_whole
+from ppcomo.utils.tables import write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ class Predictions:
     """Give `observe` to `evaluate`, then call `write`."""
 
     def __init__(self, batches: Batches, class_names: list[str] | None) -> None:
-        self._dataset, self._team = batches.dataset, batches.team
+        self._dataset, self._group = batches.dataset, batches.group
         numbers = [str(number) for number in range(batches.class_num)]
         self._names = class_names or batches.dataset.class_names or numbers
         self._predicted = np.full(len(batches.dataset), -1)
@@ -40,10 +40,10 @@ class Predictions:
         self._scores[batch.indices] = np.exp(log_softmax(logits).max(axis=1))
 
     def write(self, folder: Path) -> None:
-        shares = self._team.each(lambda: (self._predicted, self._scores))
+        shares = self._group.all_gather(lambda: (self._predicted, self._scores))
         # Each image was seen by one process, and is at its lowest value in the others.
         self._predicted, self._scores = (np.max(it, axis=0) for it in zip(*shares, strict=True))
-        if self._team.leads:
+        if self._group.is_main:
             self._write(folder)
 
     def _write(self, folder: Path) -> None:
@@ -82,8 +82,8 @@ def _class_rows(
 def _draw_confusions(
     labels: np.ndarray, predicted: np.ndarray, names: list[str], path: Path
 ) -> None:
-    from ppcomo.pages.charts import chart_style
-    from ppcomo.pages.fonts import legible
+    from ppcomo.utils.pages.charts import chart_style
+    from ppcomo.utils.pages.fonts import legible
 
     named = names if len(names) <= MAX_NAMED_CLASSES else []
     with chart_style(named), write_whole(path) as file:

@@ -6,7 +6,7 @@ from typing import Any
 from ppcomo.config import Config
 from ppcomo.engine.code import code_of
 from ppcomo.engine.inputs import Fingerprints, TrainingInputs
-from ppcomo.engine.metrics import Tally
+from ppcomo.metric import RunningMetrics
 from ppcomo.weights.checkpoint import Checkpoint
 
 
@@ -19,7 +19,7 @@ class Progress:
     inventory: dict[str, Any]
     code: dict[str, str]
     processes: int
-    tally: Tally
+    tally: RunningMetrics
     """Of the epoch under way, as are `step` and `seconds`."""
     epoch: int = 0
     """The number of finished epochs."""
@@ -51,11 +51,11 @@ class Progress:
             **vars(fingerprints),
             "inventory": inputs.splits.inventory.to_dict(),
             "code": code_of(inputs.config),
-            "processes": inputs.team.size,
-            "tally": Tally.of(inputs.config.Metric.Train),
+            "processes": inputs.group.world_size,
+            "tally": RunningMetrics.of(inputs.config.Metric.Train),
         }
-        if checkpoint and inputs.team.leads:
-            fields["tally"] = Tally(**checkpoint.progress["tally"])
+        if checkpoint and inputs.group.is_main:
+            fields["tally"] = RunningMetrics(**checkpoint.progress["tally"])
         return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Progress:
         self.metric, self.best_loss = top1, loss
         return True
 
-    def close_epoch(self, lr: float, scores: dict[str, Any], next_tally: Tally) -> None:
+    def close_epoch(self, lr: float, scores: dict[str, Any], next_tally: RunningMetrics) -> None:
         self.epoch += 1
         line = {
             "epoch": self.epoch,

@@ -12,22 +12,21 @@ from ppcomo.engine.code import network_code
 from ppcomo.engine.inputs import TrainingInputs
 from ppcomo.engine.meter import Diverged
 from ppcomo.engine.progress import Progress
-from ppcomo.engine.reporting import Curves
+from ppcomo.engine.reporting import VisualDLWriter
 from ppcomo.engine.resuming import checkpoint_to_resume
 from ppcomo.engine.run_folder import RunFolder
-from ppcomo.files import write_text
-from ppcomo.logs import logging_to
-from ppcomo.models import network_of
-from ppcomo.team import Team
+from ppcomo.models.loading import first_not_finite
+from ppcomo.utils.distributed import ProcessGroup
+from ppcomo.utils.files import write_text
+from ppcomo.utils.logs import logging_to
 from ppcomo.weights.checkpoint import Checkpoint
-from ppcomo.weights.loading import first_not_finite
-from ppcomo.weights.record import Record
+from ppcomo.weights.record import Record, network_of
 
 
 class Recorder:
-    def __init__(self, config: Config, team: Team, stack: ExitStack) -> None:
+    def __init__(self, config: Config, group: ProcessGroup, stack: ExitStack) -> None:
         """What it opens stays open until `stack` closes."""
-        self._config, self._team, self._stack = config, team, stack
+        self._config, self._group, self._stack = config, group, stack
         self._folder = RunFolder(config.output_dir, config.Global.keep_checkpoints)
 
     def open(self) -> Checkpoint | None:
@@ -39,16 +38,16 @@ class Recorder:
 
     def begin(self, inputs: TrainingInputs, progress: Progress) -> None:
         self._inputs, self._code = inputs, network_code(inputs.config)
-        if self._team.leads:
+        if self._group.is_main:
             text = yaml.safe_dump(progress.config, sort_keys=False, allow_unicode=True)
             write_text(self._folder.path / "config.yaml", text)
-            self._curves = Curves(
+            self._curves = VisualDLWriter(
                 self._folder.path / "vdl", wanted=self._config.Global.use_visualdl
             )
             self._curves.draw(progress.history)
 
     def save(self, names: list[str], backend: Backend, progress: Progress) -> None:
-        if not self._team.leads:
+        if not self._group.is_main:
             return
         weights, state = backend.snapshot()
         if key := first_not_finite(weights):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ppcomo.engine.metrics import Tally
-from ppcomo.frameworks import is_installed
+from ppcomo.metric import RunningMetrics
+from ppcomo.utils.frameworks import is_installed
 
 log = logging.getLogger(__name__)
 
@@ -16,12 +16,12 @@ def figures(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name}: {value:.5f}" for name, value in values.items())
 
 
-def log_evaluation(epoch: int, tally: Tally) -> None:
+def log_evaluation(epoch: int, tally: RunningMetrics) -> None:
     scores = figures({"CELoss": tally.loss, "loss": tally.loss, **tally.accuracies()})
     log.info("[Eval][Epoch %d][Avg]%s", epoch, scores)
 
 
-class Curves:
+class VisualDLWriter:
     """One point an epoch in `vdl/`. It is drawn anew from the history, so none comes twice."""
 
     def __init__(self, folder: Path, *, wanted: bool) -> None:

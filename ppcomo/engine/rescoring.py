@@ -10,27 +10,27 @@ from ppcomo.data.batches import Batches
 from ppcomo.data.identity import content_fingerprint
 from ppcomo.engine.evaluation import evaluate
 from ppcomo.engine.inputs import TrainingInputs, evaluation_batches
-from ppcomo.engine.metrics import Tally
 from ppcomo.engine.reporting import figures
-from ppcomo.files import write_text
+from ppcomo.metric import RunningMetrics
+from ppcomo.models.loading import load_file
+from ppcomo.utils.files import write_text
 from ppcomo.weights.formats import WeightsFile, read_weights
-from ppcomo.weights.loading import load_file
 
 log = logging.getLogger(__name__)
 
 
 def _weights(inputs: TrainingInputs, name: str = "best_model") -> WeightsFile | None:
     path = inputs.config.output_dir / f"{name}.pdparams"
-    return inputs.team.from_leader(lambda: read_weights(path) if path.exists() else None)
+    return inputs.group.broadcast(lambda: read_weights(path) if path.exists() else None)
 
 
-def _score(inputs: TrainingInputs, file: WeightsFile, batches: Batches) -> Tally:
+def _score(inputs: TrainingInputs, file: WeightsFile, batches: Batches) -> RunningMetrics:
     backend = create_backend(inputs.config)
     load_file(backend.model, file)
     return evaluate(backend.predict, batches, inputs.config)
 
 
-def score_again(inputs: TrainingInputs, name: str) -> Tally | None:
+def score_again(inputs: TrainingInputs, name: str) -> RunningMetrics | None:
     """One of the run's checkpoints, on the images that are now scored after each epoch."""
     file = _weights(inputs, name)
     return _score(inputs, file, inputs.eval) if file and inputs.eval else None
@@ -47,10 +47,12 @@ def final_test(inputs: TrainingInputs) -> dict[str, Any]:
             return json.loads(path.read_bytes())
 
     of = {"checkpoint": file.record.checkpoint, "pictures": content_fingerprint(splits.test)}
-    scores = inputs.team.from_leader(stored)
+    scores = inputs.group.broadcast(stored)
     if not isinstance(scores, dict) or scores.pop("of", None) != of:
-        scores = _score(inputs, file, evaluation_batches(config, splits.test, inputs.team)).scores()
-        inputs.team.from_leader(lambda: write_text(path, json.dumps(scores | {"of": of}) + "\n"))
+        scores = _score(
+            inputs, file, evaluation_batches(config, splits.test, inputs.group)
+        ).scores()
+        inputs.group.broadcast(lambda: write_text(path, json.dumps(scores | {"of": of}) + "\n"))
     shares = {name: value for name, value in scores.items() if name != "images"}
     log.info("[Test] best_model on the %d test images: %s", scores["images"], figures(shares))
     return {f"test_{name}": value for name, value in scores.items()}

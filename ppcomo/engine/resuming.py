@@ -11,8 +11,8 @@ from ppcomo.engine import format_1
 from ppcomo.engine.code import changed_files, code_of
 from ppcomo.engine.inputs import Fingerprints, TrainingInputs
 from ppcomo.engine.run_folder import RunFolder
-from ppcomo.errors import UserError
-from ppcomo.team import Team
+from ppcomo.utils.distributed import ProcessGroup
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.checkpoint import Checkpoint, progress_beside
 from ppcomo.weights.formats import read_weights
 
@@ -45,19 +45,21 @@ def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None
     return checkpoint
 
 
-def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None) -> TrainingInputs:
+def inputs_to_train_on(
+    config: Config, group: ProcessGroup, checkpoint: Checkpoint | None
+) -> TrainingInputs:
     """The data as the checkpoint's run knows it. What would make that another run is refused."""
     if checkpoint is None:
-        return _inputs_of_new_run(config.settled(), team)
+        return _inputs_of_new_run(config.settled(), group)
     saved, progress = stored_config(checkpoint.progress["config"]), checkpoint.progress
     config = config.settled(saved)
     config = config.updated({"Arch.class_num": config.Arch.class_num or saved.Arch.class_num})
     changes = _changed_settings(saved, config)
     moves = [line for key, line in changes.items() if key.endswith(DATA_PLACES)]
     differences = [line for line in changes.values() if line not in moves]
-    if progress["processes"] != team.size:
+    if progress["processes"] != group.world_size:
         differences.append(
-            f"the number of processes was {progress['processes']}, and is now {team.size}"
+            f"the number of processes was {progress['processes']}, and is now {group.world_size}"
         )
     if "code" in progress and (changed := changed_files(progress["code"], code_of(config))):
         differences.append(f"the code in {', '.join(changed)} is not what it was")
@@ -66,7 +68,7 @@ def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None
     folder = config.Global.checkpoints.parent if config.Global.checkpoints else config.output_dir
     past = format_1.inventory(progress, config, checkpoint.record.class_names, folder)
     try:
-        inputs = TrainingInputs.of(config, team, past, checkpoint.record)
+        inputs = TrainingInputs.of(config, group, past, checkpoint.record)
     except OtherClasses as error:
         _refuse([f"the data has other classes: {error}", *moves], config)
     _check_same_data(inputs, past, progress, moves)
@@ -75,10 +77,10 @@ def inputs_to_train_on(config: Config, team: Team, checkpoint: Checkpoint | None
     return inputs
 
 
-def _inputs_of_new_run(config: Config, team: Team) -> TrainingInputs:
+def _inputs_of_new_run(config: Config, group: ProcessGroup) -> TrainingInputs:
     """Weights of another run bring what they were trained on, which can't be held out now."""
     if not config.Global.pretrained_model:
-        return TrainingInputs.of(config, team)
+        return TrainingInputs.of(config, group)
     file = read_weights(config.Global.pretrained_model)
     if progress := progress_beside(file):
         no_data = config.updated(
@@ -86,9 +88,9 @@ def _inputs_of_new_run(config: Config, team: Team) -> TrainingInputs:
         )  # These images may have nothing to do with it.
         past = format_1.inventory(progress, no_data, file.record.class_names, file.path.parent)
         return TrainingInputs.of(
-            config, team, Inventory(trained=past.trained, held_out=past.held_out)
+            config, group, Inventory(trained=past.trained, held_out=past.held_out)
         )
-    inputs = TrainingInputs.of(config, team)
+    inputs = TrainingInputs.of(config, group)
     if (file.record.trained_on or file.record.checkpoint) and len(inputs.splits.inventory.held_out):
         log.warning(
             "Without its .pdstates, can't tell whether %s was trained on the held-out images",

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ppcomo.errors import RunError, UserError
-from ppcomo.files import write_text
+from ppcomo.utils.errors import RunError, UserError
+from ppcomo.utils.files import write_text
 from ppcomo.weights.checkpoint import SUFFIXES, Checkpoint
 
 log = logging.getLogger(__name__)

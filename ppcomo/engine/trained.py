@@ -12,10 +12,10 @@ from ppcomo.data.transform import output_shape
 from ppcomo.engine import format_1
 from ppcomo.engine.code import changed_files, code_of, network_code
 from ppcomo.engine.inputs import warn_of_clipping
-from ppcomo.errors import UserError
+from ppcomo.models.loading import load_file
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.checkpoint import progress_beside
 from ppcomo.weights.formats import WeightsFile, read_weights
-from ppcomo.weights.loading import load_file
 from ppcomo.weights.record import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Trained:
 
     def training_images(self) -> Dataset:
         past = _inventory(self.config, self.file)
-        return Splitter(self.config, past, self.class_names).for_calibration()
+        return Splitter(self.config.data_settings(), past, self.class_names).for_calibration()
 
 
 def as_trained(config: Config) -> tuple[Config, WeightsFile]:
@@ -76,7 +76,9 @@ def _check_code(file: WeightsFile, config: Config) -> None:
 
 def scored_images(config: Config, file: WeightsFile) -> Dataset:
     """The config's evaluation images, without any that these weights were trained on."""
-    dataset = Splitter(config, _inventory(config, file), file.record.class_names).for_scoring()
+    dataset = Splitter(
+        config.data_settings(), _inventory(config, file), file.record.class_names
+    ).for_scoring()
     warn_of_clipping(dataset, config.Global.pixel_levels)
     return dataset
 
@@ -90,7 +92,7 @@ def _inventory(config: Config, file: WeightsFile) -> Inventory:
                 "This run picked best_model on test/ if there was one, which flatters it there"
             )
         return format_1.inventory(progress, config, record.class_names, file.path.parent)
-    splitter = Splitter(config, class_names=record.class_names, quiet=True)
+    splitter = Splitter(config.data_settings(), class_names=record.class_names, quiet=True)
     if not (record.checkpoint or record.trained_on) or not splitter.scores_held_out():
         return Inventory()
     splits = splitter.for_training()

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ppcomo.components import Named
 from ppcomo.config.layers import apply_overrides, find_config, shipped_folder
 from ppcomo.config.yaml_text import read_yaml
-from ppcomo.errors import UserError, suggest
 from ppcomo.experiments.finisher import FINISHERS, Finisher
 from ppcomo.experiments.identity import flatten
-from ppcomo.settings import Settings, Whole, key_error, validate
+from ppcomo.utils.components import Named
+from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.settings import Settings, Whole, key_error, validate
 
 MAX_RUNS = 2000
 MAX_NESTING = 4

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppcomo.components import Component, Components
 from ppcomo.experiments.runs import Run
+from ppcomo.utils.components import Component, Components
 
 FINISHERS = Components("finishing step", "ppcomo.experiments.finishers")
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ppcomo.blueprints.registry import MODELS
 from ppcomo.config import Config
-from ppcomo.models import MODELS
 
 PLAIN = "plain"
 SIZE_OPTIONS = ("width", "stem")

@@ -12,10 +12,10 @@ from ppcomo.config import Config
 from ppcomo.data.splits import Splitter
 from ppcomo.engine.code import changed_files, code_of
 from ppcomo.engine.inputs import Fingerprints
-from ppcomo.errors import UserError
 from ppcomo.experiments.identity import defining_settings
 from ppcomo.experiments.naming import variant
 from ppcomo.experiments.runs import Run
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Data:
             if split and "download" in type(split.dataset).model_fields
         }
         try:
-            splits = Splitter(config.updated(offline), quiet=True).for_training()
+            splits = Splitter(config.updated(offline).data_settings(), quiet=True).for_training()
         except UserError as error:
             return cls(missing=str(error))
         return cls(Fingerprints.of(splits), len(splits.train))

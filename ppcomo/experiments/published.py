@@ -6,6 +6,9 @@ IEEE Transactions on Multimedia, 2021, Tables III to VI.
 
 from dataclasses import dataclass
 
+from ppcomo.config import Config
+from ppcomo.models.complexity import Cost, network_cost
+
 
 @dataclass(frozen=True)
 class PaperDataset:
@@ -76,3 +79,10 @@ TOP1: dict[tuple[str, str, str], float] = {
     },
 }
 """By data set, network and variant."""
+
+
+def cost_of(config: Config) -> Cost | None:
+    published = DATASETS.get(config.split("Train").dataset.name)
+    classes = config.Arch.class_num or (published.classes if published else None)
+    options = {**(config.Arch.model_extra or {}), "class_num": classes}
+    return network_cost(config.Arch.name, config.Global.image_shape[1:], options)

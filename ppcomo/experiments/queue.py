@@ -19,11 +19,10 @@ from pathlib import Path
 from threading import Thread
 from typing import IO
 
-import ppcomo
-from ppcomo import user_code
 from ppcomo.config import Config
-from ppcomo.engine.stopping import stop_requests
 from ppcomo.experiments.plan import Data, Job
+from ppcomo.utils import user_code
+from ppcomo.utils.signals import stop_requests
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.1
@@ -76,7 +75,7 @@ def run_queue(jobs: Sequence[Job], deadline: float) -> Outcome:
 
 def train_apart(config: Config, must_stop: Callable[[], bool]) -> Exit:
     """`ppcomo train` in a new process, which is asked to save and stop once `must_stop()`."""
-    paths = [os.environ.get("PYTHONPATH"), str(Path(ppcomo.__file__).parents[1])]
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     last_lines: deque[str] = deque(maxlen=20)
     with tempfile.TemporaryDirectory() as scratch:

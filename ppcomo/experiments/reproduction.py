@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ppcomo.config import Config
-from ppcomo.errors import UserError
 from ppcomo.experiments.definition import Experiment
+from ppcomo.experiments.eta import estimate_seconds, in_words
 from ppcomo.experiments.naming import variant
-from ppcomo.experiments.pace import estimate_seconds, in_words
 from ppcomo.experiments.plan import Job, plan
 from ppcomo.experiments.queue import Outcome
-from ppcomo.frameworks import require
-from ppcomo.tables import markdown_table
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import require
+from ppcomo.utils.tables import markdown_table
 
 log = logging.getLogger(__name__)
 SHORT_LIMIT_SECONDS = 60

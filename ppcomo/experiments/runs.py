@@ -12,8 +12,8 @@ from typing import Any
 
 from ppcomo.config import Config, load_config
 from ppcomo.engine.inputs import Fingerprints
-from ppcomo.errors import UserError
-from ppcomo.files import numbered_lines
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import numbered_lines
 from ppcomo.weights.formats import read_pickle
 
 _FIGURES = {"epoch", "train_loss", "train_top1", "eval_loss", "eval_top1", "images_per_second"}

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ppcomo.blueprints.registry import MODELS
 from ppcomo.config import Config, load_config
 from ppcomo.config.layers import find_config, parse_override, shipped_folder
 from ppcomo.config.yaml_text import read_yaml
-from ppcomo.errors import UserError, suggest
 from ppcomo.experiments.definition import Entry, as_overrides
-from ppcomo.models import MODELS
+from ppcomo.utils.errors import UserError, suggest
 
 
 def small_scale() -> tuple[str, ...]:

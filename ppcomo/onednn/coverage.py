@@ -9,7 +9,7 @@ from paddle.nn.layer import activation, common, container, pooling
 
 from ppcomo.arch.como import COMO
 from ppcomo.arch.edits import PARTS, is_known, why_hooked, why_unknown
-from ppcomo.arch.units import Block, Classifier, Concat, ConvUnit, Gate, NormUnit
+from ppcomo.arch.layers import Block, ClassifierHead, Concat, ConvNormAct, NormAct, SqueezeExcite
 
 LARGEST_WINDOW = 7
 
@@ -81,7 +81,7 @@ def _branches(layer: nn.Layer) -> Iterable[nn.Layer]:
     return layer._sub_layers.values() if isinstance(layer, nn.Sequential) else ()
 
 
-def _conv_unit(unit: ConvUnit) -> Needs:
+def _conv_unit(unit: ConvNormAct) -> Needs:
     conv = unit.conv
     return {
         "padding": bool(pair(conv._padding)) and conv._padding_mode == "zeros",
@@ -111,7 +111,7 @@ def _dropout(dropout: nn.Dropout) -> Needs:
     return {"dropout mode": dropout.mode == "upscale_in_train" and dropout.axis is None}
 
 
-def _classifier(head: Classifier) -> Needs:
+def _classifier(head: ClassifierHead) -> Needs:
     return {"pooling": pair(head.pool._output_size) == (1, 1)} | _dropout(head.dropout)
 
 
@@ -121,12 +121,12 @@ def _any_settings(_: nn.Layer) -> Needs:
 
 # Paddle's classes come from their own modules, since a user may have assigned to `nn.ReLU`.
 _RULES: dict[type, Callable[[Any], Needs]] = {
-    ConvUnit: _conv_unit,
+    ConvNormAct: _conv_unit,
     COMO: _como,
-    Classifier: _classifier,
+    ClassifierHead: _classifier,
     common.Dropout: _dropout,
     pooling.MaxPool2D: _pool,
     pooling.AvgPool2D: _pool,
-    **dict.fromkeys([NormUnit, Block, Concat, Gate], _any_settings),
+    **dict.fromkeys([NormAct, Block, Concat, SqueezeExcite], _any_settings),
     **dict.fromkeys([container.Sequential, common.Identity, activation.ReLU], _any_settings),
 }

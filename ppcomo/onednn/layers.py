@@ -8,7 +8,7 @@ import paddle
 from paddle import nn
 
 from ppcomo.arch.como import COMO
-from ppcomo.arch.units import Block, Classifier, Concat, ConvUnit, Gate, NormUnit
+from ppcomo.arch.layers import Block, ClassifierHead, Concat, ConvNormAct, NormAct, SqueezeExcite
 from ppcomo.onednn import normalisation, operations
 from ppcomo.onednn.buffer import Buffer, view
 from ppcomo.onednn.convolution import Convolution, Epilogue
@@ -64,7 +64,7 @@ class Pass:
     def run(self, layer: nn.Layer, x: Map) -> Map:
         tape = self.tape
         match layer:
-            case ConvUnit():
+            case ConvNormAct():
                 return self._conv_unit(layer, x, None, layer.relu)
             case AllSplits():
                 return self._conv_unit(layer.como, x, None, relu=False, maximum=False)
@@ -72,7 +72,7 @@ class Pass:
                 return self._block(layer, x)
             case nn.Sequential():
                 return self.chain(in_order(layer), x)
-            case NormUnit():
+            case NormAct():
                 return activate(tape, x, batch_norm(layer.bn, x.data), relu=True)
             case nn.ReLU():
                 return activate(tape, x, relu=True)
@@ -80,11 +80,11 @@ class Pass:
                 return self._pool(layer, x)
             case Concat():
                 return operations.concatenate(tape, [self.run(it, x) for it in layer.branches])
-            case Gate():
+            case SqueezeExcite():
                 squeezed = operations.linear(tape, operations.channel_means(tape, x), layer.squeeze)
                 hidden = activate(tape, squeezed, relu=True)
                 return operations.gate(tape, x, operations.linear(tape, hidden, layer.excite))
-            case Classifier():
+            case ClassifierHead():
                 features = self.run(layer.dropout, operations.channel_means(tape, x))
                 return operations.linear(tape, features, layer.fc)
             case nn.Dropout() if layer.training and layer.p > 0:
@@ -100,14 +100,14 @@ class Pass:
 
     def _block(self, block: Block, x: Map) -> Map:
         body = in_order(block.body)
-        if body and isinstance(last := body[-1], ConvUnit) and not last.relu:
+        if body and isinstance(last := body[-1], ConvNormAct) and not last.relu:
             inner = self.chain(body[:-1], x)
             return self._conv_unit(last, inner, self.run(block.shortcut, x), block.relu)
         y = self.chain(body, x)
         return activate(self.tape, y, residual=self.run(block.shortcut, x), relu=block.relu)
 
     def _conv_unit(
-        self, unit: ConvUnit, x: Map, residual: Map | None, relu: bool, maximum: bool = True
+        self, unit: ConvNormAct, x: Map, residual: Map | None, relu: bool, maximum: bool = True
     ) -> Map:
         weight_shape = unit.conv.weight.shape
         channels = Channels(weight_shape[0])
@@ -124,7 +124,7 @@ class Pass:
         z = self._folded_conv(unit, x, None, relu=False)
         return activate(self.tape, z, None, channels, residual, relu=relu)
 
-    def _folded_conv(self, unit: ConvUnit, x: Map, residual: Map | None, relu: bool) -> Map:
+    def _folded_conv(self, unit: ConvNormAct, x: Map, residual: Map | None, relu: bool) -> Map:
         conv = _plan(unit.conv, x, Epilogue(bias=True, residual=residual is not None, relu=relu))
         normalisation.check_residual(residual, conv.output_shape)
         scale, shift = _fixed_affine(unit).factors()
@@ -143,11 +143,11 @@ class Pass:
         return operations.pool(self.tape, x, down, across, isinstance(layer, nn.AvgPool2D))
 
 
-def _has_norm(unit: ConvUnit) -> bool:
+def _has_norm(unit: ConvNormAct) -> bool:
     return isinstance(unit.bn, nn.BatchNorm2D)
 
 
-def _fixed_affine(unit: ConvUnit) -> Affine:
+def _fixed_affine(unit: ConvNormAct) -> Affine:
     if _has_norm(unit):
         return normalisation.running_norm(unit.bn)
     return bias_only(unit.conv.weight.shape[0], unit.conv.bias)

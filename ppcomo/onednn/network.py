@@ -14,14 +14,14 @@ from paddle import Tensor, nn
 from paddle.autograd import PyLayer
 
 from ppcomo.arch.como import COMO
-from ppcomo.arch.units import Classifier
-from ppcomo.errors import UserError
+from ppcomo.arch.layers import ClassifierHead
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.coverage import fallbacks, is_fusible, is_tunable, why_stock
 from ppcomo.onednn.layers import AllSplits, Folded, Pass, in_order
 from ppcomo.onednn.library import supports_bf16, unavailable_reason
 from ppcomo.onednn.primitives import Layout, reorder
 from ppcomo.onednn.tape import Gradient, Map, Tape
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 _reported: WeakKeyDictionary[nn.Layer, set[str]] = WeakKeyDictionary()
@@ -107,7 +107,7 @@ class TunedNetwork:
         with np.errstate(all="ignore"):
             dx = Gradient() if wants_dx else None
             y = forward.chain(layers, Map(_to_nhwc(x, self.dtype), dx))
-        flat = any(isinstance(layer, Classifier) for layer in layers)
+        flat = any(isinstance(layer, ClassifierHead) for layer in layers)
         if not y.gradient:
             return _to_nchw(y.data, flat)
         trained, backward = forward.tape.close()

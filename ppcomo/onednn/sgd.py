@@ -6,10 +6,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ppcomo.errors import UserError
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.kernels.jit import Program, kernel
 from ppcomo.onednn.kernels.values import Array, Value
+from ppcomo.utils.errors import UserError
 
 
 class MomentumSGD:

@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from ppcomo.config.paddleclas import NO_WEIGHTS, without_neutral
-from ppcomo.errors import UserError
-from ppcomo.frameworks import require
 from ppcomo.models import build_model, list_models
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import require
 
 __all__ = ["register"]
 

@@ -12,13 +12,12 @@ from paddle import Tensor, nn
 
 from ppcomo.arch.folding import fold_batch_norms
 from ppcomo.blueprints.options import PlainOptions
-from ppcomo.errors import UserError, suggest
-from ppcomo.models import network_of
+from ppcomo.models.loading import fit_weights
+from ppcomo.utils.errors import UserError, suggest
 from ppcomo.weights.foreign import under_our_names
 from ppcomo.weights.formats import WeightsFile, read_weights
 from ppcomo.weights.layout import Arrays
-from ppcomo.weights.loading import fit_weights
-from ppcomo.weights.record import Record
+from ppcomo.weights.record import Record, network_of
 
 _FEATURES = {"avg_pool": "head.pool", "flatten": "head.pool"}
 """Where PaddleClas's configs stop its own networks, and the same place in ours."""

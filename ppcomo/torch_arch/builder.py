@@ -6,18 +6,18 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from ppcomo.blueprints import parts
-from ppcomo.errors import UserError
-from ppcomo.torch_arch import units
+from ppcomo.torch_arch import layers
+from ppcomo.utils.errors import UserError
 
 
 def build(part: parts.Part) -> nn.Module:
     match part:
         case parts.Como():
-            return units.COMO(part)
+            return layers.COMO(part)
         case parts.Conv():
-            return units.ConvUnit(part)
+            return layers.ConvNormAct(part)
         case parts.Norm(channels):
-            return units.NormUnit(channels)
+            return layers.NormAct(channels)
         case parts.Relu():
             return nn.ReLU()
         case parts.Dropout(rate):
@@ -27,13 +27,13 @@ def build(part: parts.Part) -> nn.Module:
                 return nn.MaxPool2d(kernel_size, stride, padding, ceil_mode=ceil_mode)
             return nn.AvgPool2d(kernel_size, stride, padding, ceil_mode, count_include_pad=False)
         case parts.Residual(body, shortcut, relu):
-            return units.Block(build(body), build(shortcut), relu)
+            return layers.Block(build(body), build(shortcut), relu)
         case parts.Branches(branches):
-            return units.Concat([build(branch) for branch in branches])
+            return layers.Concat([build(branch) for branch in branches])
         case parts.SqueezeExcite():
-            return units.Gate(**vars(part))
+            return layers.SqueezeExcite(**vars(part))
         case parts.Head():
-            return units.Classifier(**vars(part))
+            return layers.ClassifierHead(**vars(part))
         case Mapping():
             return nn.Sequential(OrderedDict((name, build(child)) for name, child in part.items()))
         case Iterable() if not isinstance(part, str):

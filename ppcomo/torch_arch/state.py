@@ -6,14 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ppcomo.torch_arch.units import COMO
-from ppcomo.weights.layout import from_torch_layout, to_torch_layout
-
-
-def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """A copy on the host. Half precision widens, since numpy has no bfloat16."""
-    dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=True).contiguous().numpy()
+from ppcomo.torch_arch.layers import COMO
+from ppcomo.weights.layout import from_torch_layout, to_array, to_torch_layout
 
 
 def get_weights(model: nn.Module) -> dict[str, np.ndarray]:

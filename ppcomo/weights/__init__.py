@@ -1,5 +1,1 @@
-"""Weights files: safe reading, strict loading, and conversion between frameworks."""
-
-from ppcomo.weights.loading import load_weights, save_weights
-
-__all__ = ["load_weights", "save_weights"]
+"""Weights files: safe reading, and conversion between layouts."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.formats import WeightsFile, read_pickle, write_pickle
 from ppcomo.weights.layout import Arrays
 from ppcomo.weights.record import Record

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.formats import WeightsFile
 from ppcomo.weights.layout import Arrays
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ppcomo import pickles
-from ppcomo.errors import UserError, suggest
-from ppcomo.files import write_whole
-from ppcomo.frameworks import require
-from ppcomo.weights.layout import Arrays, ComoLayers, to_torch_layout
+from ppcomo.utils import pickles
+from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.files import write_whole
+from ppcomo.utils.frameworks import require
+from ppcomo.weights.layout import Arrays, ComoLayers, to_array, to_torch_layout
 from ppcomo.weights.record import Record
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
@@ -168,8 +168,6 @@ def _as_array(value: Any, key: object, path: Path) -> np.ndarray:
     if isinstance(value, tuple) and len(value) == 2:  # paddle.save's (name, array) in a wrapper.
         value = value[1]
     if type(value).__module__.startswith("torch"):
-        from ppcomo.torch_arch.state import to_array
-
         value = to_array(value)
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub":
         raise UserError(f"{path} is not a file of weights: its entry {key!r} is not a tensor")

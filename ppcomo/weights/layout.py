@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,13 @@ ComoLayers = Mapping[str, tuple[int, int]]
 _TORCH_LEAVES = {"_mean": "running_mean", "_variance": "running_var"}
 _PADDLE_LEAVES = {theirs: ours for ours, theirs in _TORCH_LEAVES.items()}
 _IN_UNIT = re.compile(r"(?P<layer>.*\.|)(?:splits\.(?P<split>\d+)\.)(?P<leaf>(?:conv|bn)\.\w+)")
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    """A copy of a PyTorch tensor on the host. Half precision widens: numpy has no bfloat16."""
+    if tensor.is_floating_point() and tensor.element_size() == 2:
+        tensor = tensor.float()
+    return tensor.detach().to("cpu", copy=True).contiguous().numpy()
 
 
 def to_torch_layout(weights: Arrays, como_layers: ComoLayers) -> Arrays:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 FORMAT = 2
 
@@ -44,3 +44,8 @@ class Record(BaseModel, frozen=True, defer_build=True):
         if record.format > FORMAT:
             raise UserError(f"{source} is in format {record.format}; upgrade ppcomo to read it")
         return record
+
+
+def network_of(model: object) -> dict[str, Any] | None:
+    """The name and settings that `build_model` made this model from."""
+    return getattr(model, "ppcomo_network", None)

@@ -11,9 +11,9 @@ from filelock import FileLock
 from helpers import TINY
 
 import ppcomo
+from ppcomo.blueprints.registry import MODELS
 from ppcomo.deploy import exporting, writing
-from ppcomo.frameworks import is_installed
-from ppcomo.models import MODELS
+from ppcomo.utils.frameworks import is_installed
 
 ONNX = ("--format", "onnx")
 needs_bf16 = pytest.mark.skipif(

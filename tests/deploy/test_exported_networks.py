@@ -113,7 +113,7 @@ def test_a_como_layer_is_one_convolution_and_a_max(tiny_exports):
     assert (kinds.count("Conv"), kinds.count("Max")) == (20, 3)  # ResNet18 has 17, and 3 shortcuts.
     assert "BatchNormalization" not in kinds
     for graph in Export.open(tiny_exports["paddle"]).models:
-        assert not re.search(rb"batch_norm|units\.py", graph[0].read_bytes())
+        assert not re.search(rb"batch_norm|layers\.py", graph[0].read_bytes())
 
 
 def test_int8_is_standard_onnx_and_close_to_the_model(tmp_path):

@@ -17,7 +17,7 @@ from PIL import Image
 
 from ppcomo import Predictor, UserError
 from ppcomo.deploy.runtimes.base import Runtime
-from ppcomo.frameworks import is_installed
+from ppcomo.utils.frameworks import is_installed
 
 KEPT = Path(__file__).parent / "kept"
 

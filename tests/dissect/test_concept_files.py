@@ -4,7 +4,7 @@ from concept_sets import Sample, random_samples, read_rows, write_rows, write_se
 from PIL import Image
 
 from ppcomo.dissect.broden import Broden
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 MASK = np.array([[0, 7], [256, 513]])
 

@@ -25,7 +25,7 @@ from ppcomo.dissect.feeding import Feeder, Images
 from ppcomo.dissect.probe import Probe
 from ppcomo.dissect.splits import winner_maps, winners
 from ppcomo.dissect.subject import Subject
-from ppcomo.frameworks import framework_of
+from ppcomo.models.frameworks import framework_of
 
 BACKENDS = ["paddle", "torch"]
 

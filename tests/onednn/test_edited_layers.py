@@ -47,7 +47,7 @@ def test_an_edit_after_the_first_call_and_its_undoing(model, monkeypatch, caplog
     ]
 
 
-@pytest.mark.parametrize("name", ["mean", "responses", "Block", "Gate", "Sequential"])
+@pytest.mark.parametrize("name", ["mean", "responses", "Block", "SqueezeExcite", "Sequential"])
 def test_the_convolutions_stay_tuned(name, model, monkeypatch, forbid_stock_convolutions):
     monkeypatch.setattr(*EDITS[name])
     forbid_stock_convolutions()
@@ -83,7 +83,7 @@ def test_other_parts_and_settings(model, caplog):
     model.block.shortcut.bn, model.block.shortcut.splits = nn.BatchNorm2D(36), 3
     model.block.shortcut.out_channels = 1  # Which only a layer with groups reads.
     assert_like_stock(model, images(), tolerance=1e-3)
-    assert "stem.0 (ConvUnit.bn is a GroupNorm)" in caplog.text
+    assert "stem.0 (ConvNormAct.bn is a GroupNorm)" in caplog.text
     assert "block.shortcut (no kernel for this number of splits of COMO)" in caplog.text
 
 
@@ -93,7 +93,7 @@ def test_other_parts_and_settings(model, caplog):
         ("between", "1 (no kernel for GELU)"),
         ("subclass", "0 (no kernel for Doubled)"),
         ("custom", "the model (no kernel for Custom); head.0 (no kernel for Linear)"),
-        ("dilated", "the model (no kernel for this dilation of ConvUnit)"),
+        ("dilated", "the model (no kernel for this dilation of ConvNormAct)"),
         ("hook on a unit", "1.body (a hook is registered)"),
         ("hook inside a unit", "0 (a hook is registered)"),
     ],

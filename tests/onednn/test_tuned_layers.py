@@ -9,7 +9,7 @@ from paddle import nn
 
 from ppcomo import build_model, onednn
 from ppcomo.arch import build
-from ppcomo.arch.units import Block, Classifier, ConvUnit
+from ppcomo.arch.layers import Block, ClassifierHead, ConvNormAct
 from ppcomo.blueprints.parts import (
     Branches,
     Como,
@@ -173,16 +173,16 @@ def test_frozen_stage(frozen):
 
 
 def test_shared_layer():
-    unit = ConvUnit(6, 6)
+    unit = ConvNormAct(6, 6)
     assert_like_stock(nn.Sequential(unit, nn.ReLU(), unit), images())
 
 
 def test_identity():
-    assert_like_stock(nn.Sequential(ConvUnit(6, 6), nn.Identity()), images())
+    assert_like_stock(nn.Sequential(ConvNormAct(6, 6), nn.Identity()), images())
 
 
 def test_a_parameter_that_forward_does_not_use():
-    unit = ConvUnit(6, 6)
+    unit = ConvNormAct(6, 6)
     unit.spare = unit.create_parameter([3])
     assert_like_stock(unit, images())
 
@@ -191,10 +191,10 @@ def test_a_parameter_that_forward_does_not_use():
 def test_a_rule_without_a_case_is_an_error(layer, monkeypatch):
     monkeypatch.setitem(coverage._RULES, type(layer), lambda _: {})
     with pytest.raises(NotImplementedError, match=type(layer).__name__):
-        onednn.TunedNetwork(nn.Sequential(ConvUnit(6, 6), layer))(images())
+        onednn.TunedNetwork(nn.Sequential(ConvNormAct(6, 6), layer))(images())
 
 
-class Doubled(ConvUnit):
+class Doubled(ConvNormAct):
     def forward(self, x):
         return 2 * super().forward(x)
 
@@ -217,15 +217,17 @@ def hooked(layer_of):
 
 
 def dilated():
-    unit = ConvUnit(6, 8)
+    unit = ConvNormAct(6, 8)
     unit.conv = nn.Conv2D(6, 8, 3, padding=2, dilation=2, bias_attr=False)
     return unit
 
 
 FOREIGN = {
-    "between": lambda: nn.Sequential(ConvUnit(6, 8), nn.GELU(), ConvUnit(8, 8), Classifier(8, 3)),
-    "in a block": lambda: Block(nn.Sequential(ConvUnit(6, 6), nn.Tanh()), nn.Sequential()),
-    "subclass": lambda: nn.Sequential(Doubled(6, 8), ConvUnit(8, 8)),
+    "between": lambda: nn.Sequential(
+        ConvNormAct(6, 8), nn.GELU(), ConvNormAct(8, 8), ClassifierHead(8, 3)
+    ),
+    "in a block": lambda: Block(nn.Sequential(ConvNormAct(6, 6), nn.Tanh()), nn.Sequential()),
+    "subclass": lambda: nn.Sequential(Doubled(6, 8), ConvNormAct(8, 8)),
     "custom": Custom,
     "dilated": dilated,
     "hook on the model": lambda: hooked(lambda model: model),

@@ -286,9 +286,9 @@ def test_onednn_obeys_set_threads_whatever_came_first(imports):
     script = f"""
 import {imports}, numpy
 from ppcomo import onednn
-from ppcomo.arch.units import ConvUnit
+from ppcomo.arch.layers import ConvNormAct
 onednn.set_threads(3)
-onednn.TunedNetwork(ConvUnit(3, 4))(numpy.ones((2, 3, 4, 4), "float32"))
+onednn.TunedNetwork(ConvNormAct(3, 4))(numpy.ones((2, 3, 4, 4), "float32"))
 print(onednn.describe())
 """
     environment = os.environ | {"ONEDNN_VERBOSE": "1"}

@@ -13,13 +13,14 @@ from typing import Any
 
 import yaml
 
-import ppcomo
 from ppcomo.benchmark.concept_set import write_concept_set
 from ppcomo.benchmark.samples import write_list
 from ppcomo.benchmark.timing import Request
 from ppcomo.data.transform import default_transforms
-from ppcomo.errors import RunError
-from ppcomo.tables import markdown_table
+from ppcomo.deploy.predictor import Predictor
+from ppcomo.models import build_model, load_weights, save_weights
+from ppcomo.utils.errors import RunError
+from ppcomo.utils.tables import markdown_table
 
 log = logging.getLogger(__name__)
 CLASSES = 100
@@ -169,22 +170,24 @@ def _functions(job: Job, folder: Path) -> Timings:
 
     options: dict[str, Any] = {"class_num": CLASSES, "image_size": job.side, "width": job.width}
     model, plain = (
-        ppcomo.build_model(name, **options) for name in (job.model, job.model.removesuffix("_COMO"))
+        build_model(name, **options) for name in (job.model, job.model.removesuffix("_COMO"))
     )
     ours, theirs = str(folder / "ours.pdparams"), str(folder / "theirs.pdparams")
     photos = sorted((folder / "photos").glob("*.jpg"))
-    yield "build_model", _seconds(lambda: ppcomo.build_model(job.model, **options)), None
+    yield "build_model", _seconds(lambda: build_model(job.model, **options)), None
     yield (
         "save_weights",
-        _seconds(lambda: ppcomo.save_weights(model, ours)),
+        _seconds(lambda: save_weights(model, ours)),
         _seconds(lambda: paddle.save(model.state_dict(), theirs)),
     )
     yield (
         "load_weights",
-        _seconds(lambda: ppcomo.load_weights(model, ours)),
+        _seconds(lambda: load_weights(model, ours)),
         _seconds(lambda: model.set_state_dict(paddle.load(theirs))),
     )
-    yield "expand", _seconds(lambda: ppcomo.expand(plain, image_size=job.side)), None
-    yield "Predictor", _seconds(lambda: ppcomo.Predictor(folder / "export")), None
-    predictor = ppcomo.Predictor(folder / "export")
+    from ppcomo.arch.expansion import expand
+
+    yield "expand", _seconds(lambda: expand(plain, image_size=job.side)), None
+    yield "Predictor", _seconds(lambda: Predictor(folder / "export")), None
+    predictor = Predictor(folder / "export")
     yield "Predictor.predict", _seconds(lambda: predictor.predict(photos)), None

@@ -22,8 +22,8 @@ from ppcomo.dissect.broden import Broden
 from ppcomo.dissect.findings import dissect
 from ppcomo.dissect.scoring import score_maps
 from ppcomo.dissect.subject import Subject
-from ppcomo.tables import markdown_table
-from ppcomo.weights.loading import save_weights
+from ppcomo.models.loading import save_weights
+from ppcomo.utils.tables import markdown_table
 
 IMAGES = 100
 

@@ -16,9 +16,9 @@ from ppcomo import process
 from ppcomo.benchmark.contest import Contender, Tick, compete
 from ppcomo.benchmark.samples import write_cifar100, write_list
 from ppcomo.benchmark.timing import Request
-from ppcomo.config.schema import Split
 from ppcomo.data.batches import Batches
-from ppcomo.tables import markdown_table
+from ppcomo.data.settings import Split
+from ppcomo.utils.tables import markdown_table
 
 BATCH = 128
 FLIP_AND_NORMALIZE = [{"RandFlipImage": {}}, {"NormalizeImage": {"order": ""}}]

@@ -20,11 +20,11 @@ from ppcomo.deploy.folder import Export
 from ppcomo.deploy.libraries import require_extra
 from ppcomo.deploy.manifest import Manifest
 from ppcomo.deploy.predictor import Predictor
-from ppcomo.errors import UserError, suggest
 from ppcomo.models import build_model
 from ppcomo.process import thread_count
-from ppcomo.settings import validate
-from ppcomo.tables import markdown_table
+from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.settings import validate
+from ppcomo.utils.tables import markdown_table
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from time import perf_counter
 
 from ppcomo.benchmark.samples import write_list
 from ppcomo.benchmark.timing import Request, interleave
-from ppcomo.errors import RunError
-from ppcomo.tables import markdown_table
+from ppcomo.utils.errors import RunError
+from ppcomo.utils.tables import markdown_table
 
 
 def seconds_until(sign: str, *arguments: str) -> float:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from ppcomo.benchmark import suites
 from ppcomo.cli.arguments import add_overrides, positive
-from ppcomo.errors import UserError, suggest
+from ppcomo.utils.errors import UserError, suggest
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 DEFAULT_SUITES = ["training", "evaluation", "input", "startup"]

@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 
 from ppcomo.cli.arguments import add_config, config_from
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 add_arguments = add_config
@@ -17,8 +17,8 @@ def run(args: Namespace) -> None:
 
     if config.DataLoader.Eval:
         config = config.updated({"Global.eval_during_train": True})
-    splitter, count = Splitter(config, read_all=True), 0
-    for problem in find_problems(splitter):
+    splitter, count = Splitter(config.data_settings(), read_all=True), 0
+    for problem in find_problems(config, splitter):
         print(problem, flush=True)
         count += 1
     if count:

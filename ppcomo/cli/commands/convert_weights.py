@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ppcomo.cli.arguments import add_config, config_from
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

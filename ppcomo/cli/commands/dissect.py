@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppcomo.cli.arguments import add_overrides, config_from, positive
-from ppcomo.errors import UserError
-from ppcomo.tables import markdown_table
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.tables import markdown_table
 
 if TYPE_CHECKING:
     from ppcomo.config import Config

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ppcomo.cli.arguments import add_config, config_from
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     config = config_from(args)
+    from ppcomo.backends import init_process_group
     from ppcomo.engine.evaluation import evaluate
     from ppcomo.engine.inputs import evaluation_batches
     from ppcomo.engine.predictions import Predictions
     from ppcomo.engine.reporting import log_evaluation
     from ppcomo.engine.trained import Trained
-    from ppcomo.team import join_team
 
-    team = join_team(config.Global.backend, config.Global.device)
+    group = init_process_group(config.Global.backend, config.Global.device)
     trained = Trained.of(config)
-    batches = evaluation_batches(trained.config, trained.scored_images(), team)
+    batches = evaluation_batches(trained.config, trained.scored_images(), group)
     if args.details:
         if args.details.is_file():
             raise UserError(f"--details {args.details} is a file, not a folder")
@@ -44,5 +44,5 @@ def run(args: Namespace) -> None:
     log_evaluation(0, tally)
     if args.details:
         predictions.write(args.details)
-    if team.leads:
+    if group.is_main:
         print(json.dumps(tally.scores()))

@@ -5,7 +5,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from ppcomo.cli.arguments import add_config, config_from
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

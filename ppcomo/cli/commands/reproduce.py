@@ -12,7 +12,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ppcomo.cli.arguments import add_overrides
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 RESERVE_SHARE, MAX_RESERVE_SECONDS = 0.1, 30

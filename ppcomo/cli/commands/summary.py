@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from ppcomo.cli.arguments import add_overrides
-from ppcomo.tables import markdown_table
+from ppcomo.utils.tables import markdown_table
 
 if TYPE_CHECKING:
-    from ppcomo.blueprints.cost import Cost
+    from ppcomo.models.complexity import Cost
 
 COLUMNS = ["layers", "parameters", "GFLOPs"]
 
@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ppcomo.config.layers import parse_override
-    from ppcomo.cost import network_cost
     from ppcomo.models import build_model, list_models
+    from ppcomo.models.complexity import network_cost
 
     names = [name for pattern in args.models or ["*"] for name in list_models(pattern) or [pattern]]
     options = {"class_num": args.class_num, "image_size": args.image_size}
@@ -43,7 +43,7 @@ def _cells(cost: "Cost | None") -> list[object]:
 
 def _blocks(model: Any, image_size: int) -> str:
     from ppcomo.arch import como_layers
-    from ppcomo.arch.complexity import measure
+    from ppcomo.models.complexity import measure
 
     rows, como, costs = [], como_layers(model), measure(model, image_size)
     for name, layer in model.named_sublayers():

@@ -10,9 +10,9 @@ add_arguments = add_config
 
 def run(args: Namespace) -> None:
     config = config_from(args, training=True)
-    from ppcomo.engine.training import train
-    from ppcomo.team import join_team
+    from ppcomo.backends import init_process_group
+    from ppcomo.engine.trainer import train
 
     history = train(config)
-    if join_team(config.Global.backend, config.Global.device).leads:
+    if init_process_group(config.Global.backend, config.Global.device).is_main:
         print(json.dumps(history[-1]))

@@ -8,8 +8,8 @@ from ppcomo.data.download import Download
 from ppcomo.data.images import SUFFIXES, visible_entries
 from ppcomo.data.published import Piece, Published, by_class_folder
 from ppcomo.data.source import SOURCES, Dataset
-from ppcomo.errors import UserError
-from ppcomo.settings import Whole
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Whole
 
 TEST_IMAGES = 20
 CLASS_FOLDER = "[0-9][0-9][0-9].*"

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from ppcomo import pickles
 from ppcomo.data.download import Download
 from ppcomo.data.source import SOURCES, Dataset, Request, Source
-from ppcomo.errors import UserError
-from ppcomo.settings import Location
+from ppcomo.utils import pickles
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Location
 
 SITE = "https://www.cs.toronto.edu/~kriz"
 MAX_ARCHIVE_BYTES = 2**30

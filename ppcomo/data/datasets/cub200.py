@@ -6,7 +6,7 @@ from pathlib import Path
 from ppcomo.data.download import Download
 from ppcomo.data.published import Piece, Published, by_class_folder, class_of, listed_lines
 from ppcomo.data.source import SOURCES, Dataset
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 FILES, LABELS, SPLIT = "images.txt", "image_class_labels.txt", "train_test_split.txt"
 

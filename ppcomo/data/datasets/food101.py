@@ -6,8 +6,8 @@ from pathlib import Path
 from ppcomo.data.download import Download
 from ppcomo.data.published import Piece, Published, by_class_folder
 from ppcomo.data.source import SOURCES, Dataset
-from ppcomo.errors import UserError
-from ppcomo.files import read_text
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import read_text
 
 
 @SOURCES.register

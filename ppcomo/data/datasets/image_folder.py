@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ppcomo.data.layout import find_data
 from ppcomo.data.source import SOURCES, Found, Request, Source, split_of_section
-from ppcomo.settings import Location
+from ppcomo.utils.settings import Location
 
 
 @SOURCES.register

@@ -7,8 +7,8 @@ from typing import Literal
 from ppcomo.data.classes import is_number, labelled, own_names
 from ppcomo.data.layout.label_files import read_list
 from ppcomo.data.source import SOURCES, Found, Request, Source, split_of_section
-from ppcomo.errors import UserError
-from ppcomo.settings import Location
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Location
 
 
 @SOURCES.register

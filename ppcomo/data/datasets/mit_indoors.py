@@ -5,7 +5,7 @@ from pathlib import Path
 from ppcomo.data.download import Download
 from ppcomo.data.published import Piece, Published, by_class_folder, class_of, listed_lines
 from ppcomo.data.source import SOURCES, Dataset
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 ARCHIVE = Download(
     "http://groups.csail.mit.edu/vision/LabelMe/NewImages/indoorCVPR_09.tar",

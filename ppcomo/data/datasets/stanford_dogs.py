@@ -5,7 +5,7 @@ from pathlib import Path
 from ppcomo.data.download import Download
 from ppcomo.data.published import Piece, Published, by_class_folder, class_of
 from ppcomo.data.source import SOURCES, Dataset
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 SITE = "http://vision.stanford.edu/aditya86/ImageNetDogs"
 

@@ -8,7 +8,7 @@ from ppcomo.data.layout.folders import from_folders
 from ppcomo.data.layout.lists import from_label_files, label_files_in, listed_classes, with_its_kin
 from ppcomo.data.layout.tree import HOW, Part, Tree
 from ppcomo.data.source import Found, Request
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
 def find_data(place: Path, request: Request, *, one_split: bool = False) -> Found:

@@ -8,7 +8,7 @@ from ppcomo.data.classes import tidy
 from ppcomo.data.images import visible_entries
 from ppcomo.data.layout.tree import HOW, Folders, Part, Tree, one_a_split, some, unwrapped
 from ppcomo.data.source import split_named
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 
 def from_folders(tree: Tree, notes: list[str], *, one_split: bool) -> dict[str, Part]:

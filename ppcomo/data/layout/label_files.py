@@ -13,8 +13,8 @@ from pathlib import Path
 from ppcomo.data.classes import folded, is_number, tidy
 from ppcomo.data.images import SUFFIXES
 from ppcomo.data.source import Request, split_named
-from ppcomo.errors import UserError
-from ppcomo.files import numbered_lines, read_text
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import numbered_lines, read_text
 
 LIST_SUFFIXES = (".txt", ".list", ".lst")
 TABLE_SUFFIXES = (".csv", ".tsv")

@@ -19,8 +19,8 @@ from ppcomo.data.layout.label_files import (
 )
 from ppcomo.data.layout.tree import Part, Tree, one_a_split, some, unwrapped
 from ppcomo.data.source import SPLITS, Request, split_named
-from ppcomo.errors import UserError
-from ppcomo.files import NotText
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import NotText
 
 MAX_LABEL_FILES = 20
 """A folder with more text files than this has one for each image, and none of them is a list."""

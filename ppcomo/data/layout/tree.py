@@ -11,7 +11,7 @@ from ppcomo.data.classes import folded, tidy
 from ppcomo.data.images import find_images
 from ppcomo.data.layout.label_files import LIST_SUFFIXES, Rows
 from ppcomo.data.source import SPLITS, split_named
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 Folders = dict[tuple[str, ...], list[str]]
 """The images that lie directly in each folder, by the names on the way to it."""

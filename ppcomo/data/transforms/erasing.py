@@ -16,7 +16,7 @@ from ppcomo.data.transform import (
     between,
     box_around,
 )
-from ppcomo.settings import Count, Fraction
+from ppcomo.utils.settings import Count, Fraction
 
 
 @TRANSFORMS.register

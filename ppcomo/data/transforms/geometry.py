@@ -10,10 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from pydantic import PositiveFloat, model_validator
 
-from ppcomo.data.draws import Draws
+from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import TRANSFORMS, Colour, Level, Transform, WidthHeight, between
-from ppcomo.errors import UserError
-from ppcomo.settings import Count, Fraction, Whole, key_error
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Count, Fraction, Whole, key_error
 
 MAX_RESIZED_PIXELS = 2**27
 WARP_MARGIN = 0.2
@@ -66,7 +66,7 @@ class ResizeImage(_Resampling):
             raise ValueError("needs either `size` or `resize_short` for ResizeImage")
         return self
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
         return self.resize_all(
             images, self.size or _with_short_side(images, self.resize_short or 1)
         )
@@ -85,8 +85,8 @@ class ShrinkEarly(_Resampling):
             raise key_error("until", "should have an epoch for each of `sizes`, in rising order")
         return self
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        if (stage := bisect.bisect_right(self.until, draws.epoch)) == len(self.sizes):
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
+        if (stage := bisect.bisect_right(self.until, rng.epoch)) == len(self.sizes):
             return images
         return self.resize_all(images, _with_short_side(images, self.sizes[stage]))
 
@@ -137,7 +137,7 @@ class _Crop(Transform):
 class CropImage(_Crop):
     """The central `size` pixels."""
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
         top, left = (margin // 2 for margin in self.margins(images))
         return images[:, top : top + self.size[1], left : left + self.size[0]]
 
@@ -146,8 +146,8 @@ class CropImage(_Crop):
 class RandCropImageV2(_Crop):
     """`size` pixels from a random place."""
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        tops, lefts = (draws.below(margin + 1) for margin in self.margins(images))
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
+        tops, lefts = (rng.below(margin + 1) for margin in self.margins(images))
         windows = sliding_window_view(images, (1, self.size[1], self.size[0], 3))
         return windows[np.arange(len(images)), tops, lefts, 0, 0]
 
@@ -168,18 +168,18 @@ class RandWarp(Transform):
             raise key_error("shift", f"and `zoom` should add up to at most {WARP_MARGIN}")
         return self
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        rows, columns = (self._origins(length, draws) for length in images.shape[1:3])
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
+        rows, columns = (self._origins(length, rng) for length in images.shape[1:3])
         warped = np.empty(images.shape, images.dtype)
         for image, down, across, target in zip(images, rows, columns, warped, strict=True):
             grid = np.meshgrid(across, down)
             cv2.remap(image, *grid, cv2.INTER_LINEAR, target, cv2.BORDER_REPLICATE)
         return warped
 
-    def _origins(self, length: int, draws: Draws) -> np.ndarray:
+    def _origins(self, length: int, rng: BatchRng) -> np.ndarray:
         """Along one axis, where in each image each new pixel comes from."""
         along, knots = np.linspace(0, 1, length), [0, WARP_MARGIN, 1 - WARP_MARGIN, 1]
-        shift, zoom = (draws.uniform(-most, most)[:, None] for most in (self.shift, self.zoom))
+        shift, zoom = (rng.uniform(-most, most)[:, None] for most in (self.shift, self.zoom))
         shift = (shift * (length - 1)).round() / max(length - 1, 1)  # Whole pixels blur less.
         moves = shift * np.interp(along, knots, [0, 1, 1, 0])
         moves += zoom * np.interp(along, knots, [0, 1, -1, 0])
@@ -194,7 +194,7 @@ class Pad_paddle_vision(Transform):
     fill: Level | Colour = 0
     padding_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
         count, height, width, _ = images.shape
         left, top, right, bottom = np.resize(self.padding, 4)
         if self.padding_mode != "constant":
@@ -214,8 +214,8 @@ class RandFlipImage(Transform):
     alternate: bool = False
     """Flip each image in every second epoch, so that two epochs show both of its forms."""
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
-        chosen = draws.alternating() if self.alternate else draws.uniform() < 0.5
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
+        chosen = rng.alternating() if self.alternate else rng.uniform() < 0.5
         return flipped(images, chosen, self.flip_code)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import PositiveFloat, model_validator
 
 from ppcomo.data.transform import BATCH_TRANSFORMS, BatchTransform, box_around
-from ppcomo.settings import Fraction
+from ppcomo.utils.settings import Fraction
 
 
 @BATCH_TRANSFORMS.register

@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 from pydantic import PositiveFloat
 
-from ppcomo.data.draws import Draws
 from ppcomo.data.images import Decoding
 from ppcomo.data.levels import Levels
+from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import QUOTIENT, TRANSFORMS, Transform
-from ppcomo.settings import Count
+from ppcomo.utils.settings import Count
 
 
 @TRANSFORMS.register
@@ -25,7 +25,7 @@ class DecodeImage(Transform):
     backend: Literal["cv2", "pil"] = "cv2"
     """PaddleClas's choice of decoder. Both give the same pixels."""
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
         return images if self.to_rgb else images[..., ::-1]
 
 
@@ -45,7 +45,7 @@ class NormalizeImage(Transform):
     channel_num: Literal[3] = 3
     output_fp16: Literal[False] = False
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
         # As one affine map of colours: numpy is slow to broadcast along an axis of three.
         std = np.array(self.std)
         affine = np.column_stack([np.diag(self.scale / std), -np.array(self.mean) / std])
@@ -57,5 +57,5 @@ class NormalizeImage(Transform):
 class ToCHWImage(Transform):
     """Accepted for PaddleClas's sake: every batch is handed over as NCHW."""
 
-    def __call__(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+    def __call__(self, images: np.ndarray, rng: BatchRng) -> np.ndarray:
         return images

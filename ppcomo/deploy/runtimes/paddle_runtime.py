@@ -13,7 +13,7 @@ from paddle import inference
 
 from ppcomo.deploy.manifest import Precision
 from ppcomo.deploy.runtimes.base import Runtime
-from ppcomo.errors import UserError
+from ppcomo.utils.errors import UserError
 
 _DIVERTING = threading.Lock()
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppcomo.config.schema import Config, Global
-from ppcomo.errors import UserError
 from ppcomo.experiments.finisher import FINISHERS, Finisher
 from ppcomo.experiments.published import DATASETS
 from ppcomo.experiments.runs import Run
-from ppcomo.settings import Count, Location
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Count, Location
 
 if TYPE_CHECKING:
     from ppcomo.dissect.broden import Broden

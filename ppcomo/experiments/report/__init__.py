@@ -5,16 +5,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppcomo.errors import UserError, suggest
 from ppcomo.experiments.naming import PLAIN, architecture
 from ppcomo.experiments.report import cells
 from ppcomo.experiments.report.plots import plots_of
 from ppcomo.experiments.report.sections import Section, sections_of
 from ppcomo.experiments.runs import Run
-from ppcomo.files import write_text, write_whole
-from ppcomo.pages import write_page
-from ppcomo.spreadsheets import write_csv
-from ppcomo.tables import markdown_table
+from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.files import write_text, write_whole
+from ppcomo.utils.pages import write_page
+from ppcomo.utils.tables import markdown_table, write_csv
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from matplotlib.transforms import Bbox
 
 from ppcomo.experiments.report.rows import CONFIDENCE, Row
 from ppcomo.experiments.report.sections import Section
-from ppcomo.pages.charts import chart_style, to_svg
-from ppcomo.pages.fonts import legible
+from ppcomo.utils.pages.charts import chart_style, to_svg
+from ppcomo.utils.pages.fonts import legible
 
 WIDTH = 9
 FIXED_COLOURS = {"plain": "#555555", "COMO": "#d55e00"}

@@ -8,10 +8,10 @@ from statistics import mean, median, stdev
 
 from scipy.special import stdtrit
 
-from ppcomo.blueprints.cost import Cost
 from ppcomo.experiments import naming
-from ppcomo.experiments.cost import cost_of
+from ppcomo.experiments.published import cost_of
 from ppcomo.experiments.runs import Run
+from ppcomo.models.complexity import Cost
 
 log = logging.getLogger(__name__)
 CONFIDENCE = 0.95

@@ -1,0 +1,61 @@
+"""Loss and top-k accuracy, summed over images."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from ppcomo.utils.arrays import log_softmax
+from ppcomo.utils.components import CheckedComponents, Component
+from ppcomo.utils.settings import Count
+
+METRICS = CheckedComponents(
+    "metric", __name__, lambda kind: kind is TopkAcc, "only TopkAcc is counted"
+)
+
+
+@METRICS.register
+class TopkAcc(Component):
+    topk: Annotated[
+        tuple[Count, ...], BeforeValidator(lambda k: (k,) if isinstance(k, int) else k)
+    ] = (1, 5)
+
+
+@dataclass
+class RunningMetrics:
+    hits: dict[int, int]
+    """For each k, the images whose class was among the k best."""
+    loss_sum: float = 0.0
+    images: int = 0
+
+    @classmethod
+    def of(cls, metrics: Iterable[TopkAcc]) -> "RunningMetrics":
+        """An empty tally of top-1, top-5 and whatever else the metrics ask for."""
+        return cls(dict.fromkeys(sorted({1, 5}.union(*(metric.topk for metric in metrics))), 0))
+
+    def add(self, logits: np.ndarray, targets: np.ndarray, labels: np.ndarray) -> None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            self.loss_sum -= float((targets * log_softmax(logits)).sum(dtype=np.float64))
+        self.images += len(labels)
+        # Of equal scores the lower class wins, as with argmax; a tie is no free hit.
+        own = np.take_along_axis(logits, labels[:, None], axis=1)
+        earlier = np.arange(logits.shape[1]) < labels[:, None]
+        ranks = np.where(earlier, logits >= own, logits > own).sum(axis=1)
+        for k in self.hits:
+            self.hits[k] += int((ranks < k).sum())
+
+    def __add__(self, other: "RunningMetrics") -> "RunningMetrics":
+        hits = {k: count + other.hits[k] for k, count in self.hits.items()}
+        return RunningMetrics(hits, self.loss_sum + other.loss_sum, self.images + other.images)
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / max(self.images, 1)
+
+    def accuracies(self) -> dict[str, float]:
+        return {f"top{k}": hits / max(self.images, 1) for k, hits in self.hits.items()}
+
+    def scores(self) -> dict[str, float]:
+        return {**self.accuracies(), "loss": self.loss, "images": self.images}

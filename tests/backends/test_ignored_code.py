@@ -1,0 +1,104 @@
+"""A registered class or a setting takes effect, or is refused."""
+
+import numpy as np
+import pytest
+from helpers import TINY, read_metrics
+from stepping import ENGINES, network_of, start, weights_after
+
+from ppcomo.loss import LOSSES, CELoss
+from ppcomo.metric import METRICS, TopkAcc
+from ppcomo.optimizer import OPTIMIZERS, Adam, Momentum, Optimizer
+from ppcomo.utils.components import Component
+from ppcomo.utils.errors import UserError
+
+
+class Lion(Optimizer):
+    pass
+
+
+class Lars(Momentum):
+    trust: float = 0.001
+
+
+class Lamb(Adam):
+    trust: float = 1.0
+
+
+class Hinge(Component):
+    pass
+
+
+class Focal(CELoss):
+    gamma: float = 2.0
+
+
+class Distilling(CELoss):
+    def targets(self, shares):
+        return shares
+
+    def forward(self, logits, labels): ...
+
+
+class Silent(CELoss):
+    def targets(self, shares):
+        return shares * 0
+
+
+class Recall(TopkAcc):
+    def __call__(self, logits, labels): ...
+
+
+@pytest.mark.parametrize(
+    ("registry", "kind", "key", "value"),
+    [
+        *((OPTIMIZERS, kind, "Optimizer.name", "{}") for kind in (Lion, Lars, Lamb)),
+        *((LOSSES, kind, "Loss.Train", "[{}]") for kind in (Hinge, Focal, Distilling)),
+        (LOSSES, Focal, "Loss.Eval", "[{}]"),
+        (METRICS, Recall, "Metric.Eval", "[{}]"),
+    ],
+)
+def test_a_class_that_would_not_run_is_refused(cli, monkeypatch, registry, kind, key, value):
+    monkeypatch.setitem(registry.entries, kind.__name__, kind)
+    result = cli("train", "-c", TINY, o={key: value.format(kind.__name__)})
+    result.refused(key, f"{kind.__name__} is registered, but this {registry.kind} can't run")
+
+
+def test_a_loss_that_shapes_the_targets_runs(cli, folders, monkeypatch):
+    monkeypatch.setitem(LOSSES.entries, "Silent", Silent)
+    cli("train", "-c", TINY, o={"Loss.Train": "[Silent]", "Global.epochs": 1}).ok()
+    assert read_metrics("run")[0]["train_loss"] == 0
+
+
+@pytest.mark.parametrize("engine", ENGINES.values())
+def test_use_promote_is_refused_unless_it_is_off(engine):
+    assert start(engine, "AMP.use_promote=False").config.AMP.use_promote is False
+    with pytest.raises(UserError, match=r"AMP\.use_promote"):
+        start(engine, "AMP.use_promote=True")
+
+
+@pytest.mark.parametrize("engine", ENGINES.values())
+def test_muons_filters_follow_no_weight_decay_name(engine):
+    muon = "Optimizer.name=Muon", "Optimizer.no_weight_decay_name=stem"
+    decayed, plain = (
+        weights_after(start(engine, *muon, f"Optimizer.filter_weight_decay={decay}"), [0])
+        for decay in (1, 0)
+    )
+    for key in (key for key, array in plain.items() if array.ndim == 4):
+        assert np.array_equal(decayed[key], plain[key]) == key.startswith("stem."), key
+
+
+@pytest.mark.parametrize("mirror_head", [False, True])
+@pytest.mark.parametrize("engine", [ENGINES["tuned"], ENGINES["stock"]])
+def test_a_paddle_parameters_own_rate_and_regularizer_count(engine, mirror_head):
+    def network(paddle):
+        fixed = paddle.ParamAttr(learning_rate=0.0)
+        ones = paddle.nn.initializer.Constant(1.0)
+        decayed = paddle.ParamAttr(initializer=ones, regularizer=paddle.regularizer.L2Decay(2.0))
+        fc = paddle.nn.Linear(3, 3, weight_attr=fixed, bias_attr=decayed)
+        return network_of(paddle, lambda self, x: self.fc(x.mean([2, 3])), fc=fc)
+
+    backend = start(engine, f"Global.mirror_head={mirror_head}", network=network)
+    before, after = backend.snapshot()[0], weights_after(backend, [0])
+    np.testing.assert_array_equal(after["fc.weight"], before["fc.weight"])
+    # The loss's gradients sum to zero over the classes, which leaves the decay.
+    assert after["fc.bias"].mean() == pytest.approx(1 - 0.01 * 2.0)

@@ -1,0 +1,233 @@
+"""Our networks as backbones of the wheel, and of a checkout if there is one."""
+
+import copy
+import sys
+
+import numpy as np
+import paddle
+import pytest
+from helpers import assert_same_arrays, randomise_norms
+from paddle import nn
+from paddleclas_sources import from_checkout, from_wheel
+
+import ppcomo
+from ppcomo import UserError, build_model, list_models, load_weights, save_weights
+from ppcomo.arch import get_weights, trace
+from ppcomo.blueprints.registry import MODELS
+
+IMAGES = np.random.default_rng(0).standard_normal((2, 3, 32, 32)).astype(np.float32)
+NARROW = {"name": "ResNet18_COMO", "class_num": 5, "width": 4}
+
+
+@pytest.fixture(params=["wheel", "checkout"])
+def arch(request):
+    module = from_wheel("ppcls.arch") if request.param == "wheel" else from_checkout("arch")
+    ppcomo.plugin.register()
+    return module
+
+
+@pytest.fixture
+def build(arch):
+    def from_config(section, size=32, mode="train", **settings):
+        config = {"Global": {"image_shape": [3, size, size], **settings}, "Arch": section}
+        return arch.build_model(config, mode)
+
+    return from_config
+
+
+def run(model, *more):
+    model.eval()
+    return model(paddle.to_tensor(IMAGES), *more)
+
+
+def saved(path="ours.pdparams", **changes):
+    model = randomise_norms(build_model(**NARROW | {"image_size": 32} | changes))
+    save_weights(model, path)
+    return trace(model, IMAGES)
+
+
+def test_every_como_network_is_registered_and_no_name_is_shadowed(arch):
+    names = ppcomo.plugin.register()
+    assert set(list_models("*_COMO")) <= set(names)
+    for name in ("ResNet18", "ResNet50", "VGG16", "InceptionV3", "InceptionV4"):
+        assert name not in names
+        assert "ppcls.arch.backbone" in getattr(arch, name).__module__
+    model = arch.backbone.VGG11_COMO(class_num=5, width=4)
+    assert isinstance(model, arch.TheseusLayer)
+    assert run(model).shape == [2, 5]
+
+
+def test_a_users_own_network_is_registered_too(build, monkeypatch):
+    monkeypatch.setattr(MODELS, "_entries", dict(MODELS.entries))
+
+    @ppcomo.register_model
+    def OneComo(class_num):
+        return nn.Sequential(ppcomo.COMO(3, class_num), nn.AdaptiveAvgPool2D(1), nn.Flatten())
+
+    ppcomo.plugin.register()
+    assert run(build({"name": "OneComo", "class_num": 3})).shape == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "kernel"), [(32, {}, 3), (224, {}, 7), (32, {"stem": "large"}, 7)]
+)
+def test_the_stem_suits_the_image_size(build, size, options, kernel):
+    alone = build(NARROW | options, size)
+    inside = build({"name": "RecModel", "Backbone": NARROW | options}, size).backbone
+    assert alone.stem[0].conv.weight.shape[-1] == inside.stem[0].conv.weight.shape[-1] == kernel
+
+
+def test_weights_go_both_ways(build):
+    expected = saved()[""]
+    model = build(NARROW | {"pretrained": "ours", "infer_add_softmax": True}, mode="eval")
+    np.testing.assert_array_equal(run(model).numpy(), expected)
+    paddle.save(model.state_dict(), "theirs.pdparams")
+    back = build_model(**NARROW, image_size=32)
+    load_weights(back, "theirs")
+    assert_same_arrays(get_weights(back), get_weights(model))
+
+
+def test_training_may_start_from_a_plain_network_with_other_classes(build, arch):
+    expected = saved(name="ResNet18", class_num=9)["stage4"]
+    by_arch, by_global = build(NARROW | {"pretrained": "ours.pdparams"}), build(NARROW)
+    arch.load_dygraph_pretrain([by_global, None], "ours")
+    for model in (by_arch, by_global):
+        np.testing.assert_allclose(trace(model, IMAGES)["stage4"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "mode", "words"),
+    [
+        ({"image_size": 224}, "train", "stem"),
+        ({"splits": 3}, "train", "stage2.0.shortcut.conv.weight"),
+        ({"name": "ResNet34_COMO"}, "train", "not in the model"),
+        ({"name": "ResNet18"}, "eval", "stage2.0.shortcut.conv.weight"),
+        ({"class_num": 9}, "export", "head.fc.weight"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(build, arch, changes, mode, words):
+    saved(**changes)
+    with pytest.raises(UserError, match=words):
+        build(NARROW | {"pretrained": "ours"}, mode=mode)
+    with pytest.raises(UserError, match=words):
+        arch.load_dygraph_pretrain(build(NARROW, mode=mode), "ours")
+    nested = {f"backbone.{key}": value for key, value in paddle.load("ours.pdparams").items()}
+    with pytest.raises(UserError, match=words):
+        build({"name": "RecModel", "Backbone": NARROW}, mode=mode).set_dict(nested)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"pretrained": True}, "published weights"),
+        ({"pretrained": "nowhere"}, "no weights at"),
+        ({"splitz": 3}, "Did you mean splits"),
+        ({"data_format": "NHWC"}, "data_format"),
+        ({"stop_after": "stage9"}, "no layer stage9"),
+    ],
+)
+def test_bad_options_are_refused(build, options, words):
+    with pytest.raises(UserError, match=words):
+        build(NARROW | options)
+
+
+def test_stop_after_and_return_patterns(build):
+    expected = saved()
+    trained = NARROW | {"pretrained": "ours"}
+    stopped = build(trained | {"stop_after": "stage3[0]"})
+    np.testing.assert_array_equal(run(stopped).numpy(), expected["stage3.0"])
+
+    outputs = run(build(trained | {"return_patterns": ["stage2[0].shortcut", "stage3"]}))
+    names = {"logits": "", "stage2[0].shortcut": "stage2.0.shortcut", "stage3": "stage3"}
+    assert outputs.keys() == names.keys()
+    for pattern, name in names.items():
+        np.testing.assert_array_equal(outputs[pattern].numpy(), expected[name])
+    assert list(run(build(NARROW | {"return_stages": [0, 3]}))) == ["logits", "stage1", "stage4"]
+    with pytest.raises(UserError, match="no layer blocks"):
+        run(build(NARROW | {"return_patterns": ["blocks[3]"]}))
+
+
+def test_freeze_befor_and_upgrade_sublayer(build):
+    saved()
+    model = build(NARROW | {"pretrained": "ours", "freeze_befor": "stage2"})
+    model.upgrade_sublayer("head.fc", lambda *_: nn.Linear(32, 11))
+    logits = model(paddle.to_tensor(IMAGES))
+    logits.sum().backward()
+    assert logits.shape == [2, 11]
+    trained = {
+        name.partition(".")[0] for name, it in model.named_parameters() if it.grad is not None
+    }
+    assert trained == {"stage3", "stage4", "head"}
+
+
+def test_as_the_backbone_of_a_rec_model(build):
+    expected = saved()["head.pool"].reshape(2, -1)
+    section = {
+        "name": "RecModel",
+        "infer_output_key": "features",
+        "Backbone": NARROW | {"pretrained": "ours"},
+        "BackboneStopLayer": {"name": "flatten"},
+        "Neck": {"name": "FC", "embedding_size": 32, "class_num": 8},
+        "Head": {"name": "FC", "embedding_size": 8, "class_num": 3},
+    }
+    model = build(section)
+    outputs = run(model)
+    np.testing.assert_array_equal(outputs["backbone"].numpy(), expected)
+    again = build(section, mode="eval")
+    again.set_state_dict(model.state_dict())
+    np.testing.assert_array_equal(run(again)["logits"].numpy(), outputs["logits"].numpy())
+
+
+def test_as_a_distillation_student(build):
+    expected = saved()[""]
+    members = [{"Teacher": dict(NARROW)}, {"Student": NARROW | {"name": "VGG11_COMO"}}]
+    model = build({"name": "DistillationModel", "models": members, "freeze_params_list": [1, 0]})
+    model.set_dict({f"Teacher.{key}": it for key, it in paddle.load("ours.pdparams").items()})
+    outputs = run(model)
+    np.testing.assert_array_equal(outputs["Teacher"].numpy(), expected)
+    nn.functional.mse_loss(outputs["Student"], outputs["Teacher"]).backward()
+    assert model.Student.stage2[0].conv.weight.grad.abs().sum() > 0
+    assert model.Teacher.stem[0].conv.weight.grad is None
+
+
+def test_batch_norm_is_folded_for_export(build):
+    expected = saved()[""]
+    model = copy.deepcopy(build(NARROW | {"pretrained": "ours"}, mode="export"))
+    assert not model.is_repped
+    model.re_parameterize()
+    assert model.is_repped
+    assert not any(isinstance(layer, nn.BatchNorm2D) for layer in model.sublayers())
+    np.testing.assert_allclose(run(model).numpy(), expected, atol=1e-5)
+
+
+def test_the_wheels_resnet50_loads_into_ours_and_its_resnet18_is_refused():
+    paddle.seed(0)
+    theirs = randomise_norms(from_wheel().ResNet50(class_num=5))
+    paddle.save(theirs.state_dict(), "50.pdparams")
+    ours = build_model("ResNet50", class_num=5)
+    load_weights(ours, "50")
+    expected = run(theirs).numpy()
+    assert np.abs(run(ours).numpy() - expected).max() < 1e-5 * np.abs(expected).max()
+
+    paddle.save(from_wheel().ResNet18(class_num=5).state_dict(), "18.pdparams")
+    with pytest.raises(UserError, match="first block has a projection shortcut"):
+        load_weights(build_model("ResNet18", class_num=5), "18")
+
+
+def test_the_command_runs_a_script_against_the_wheel(cli, tmp_path, monkeypatch):
+    monkeypatch.delattr(from_wheel(), "VGG11_COMO", raising=False)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    (tmp_path / "mine.py").write_text(
+        "import sys, paddleclas\n"
+        "print(__name__, paddleclas.VGG11_COMO(width=4).head.fc.weight.numpy().shape, sys.argv[1:])"
+    )
+    result = cli("paddleclas", "mine.py", "-c", "x.yaml", "-o", "A.b=1", "--help").ok()
+    assert result.out == "__main__ (32, 1000) ['-c', 'x.yaml', '-o', 'A.b=1', '--help']\n"
+    cli("paddleclas", "tools/train.py").refused("no such script")
+
+
+def test_without_paddleclas(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(UserError, match="PYTHONPATH"):
+        ppcomo.plugin.register()
