@@ -48,22 +48,10 @@ class Buffer:
     def like(self) -> Buffer:
         return Buffer.empty(self.shape, self.dtype)
 
-    def __getitem__(self, rows: slice) -> Buffer:
-        start, stop, _ = rows.indices(self.shape[0])
-        offset = start * prod(self.shape[1:]) * ITEM_SIZES[self.dtype]
-        return Buffer(
-            (stop - start, *self.shape[1:]), self.dtype, self.address + offset, self.owner
-        )
-
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        typestr = np.dtype(self.dtype).str
-        return {
-            "version": 3,
-            "shape": self.shape,
-            "typestr": typestr,
-            "data": (self.address, False),
-        }
+        typestr, data = np.dtype(self.dtype).str, (self.address, False)
+        return {"version": 3, "shape": self.shape, "typestr": typestr, "data": data}
 
 
 def view(tensor: Tensor) -> np.ndarray:

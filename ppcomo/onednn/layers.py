@@ -11,14 +11,12 @@ from ppcomo.arch.como import COMO
 from ppcomo.arch.layers import Block, ClassifierHead, Concat, ConvNormAct, NormAct, SqueezeExcite
 from ppcomo.onednn import normalisation, operations
 from ppcomo.onednn.buffer import Buffer, view
-from ppcomo.onednn.convolution import Convolution, Epilogue
+from ppcomo.onednn.convolution import Convolution, Epilogue, fastest
 from ppcomo.onednn.coverage import pair
-from ppcomo.onednn.kernels.activation import Channels
-from ppcomo.onednn.kernels.checksum import checksum
-from ppcomo.onednn.kernels.pooling import Axis
+from ppcomo.onednn.kernels.elementwise import checksum
+from ppcomo.onednn.kernels.windows import Axis
 from ppcomo.onednn.library import threads
-from ppcomo.onednn.methods import fastest
-from ppcomo.onednn.normalisation import Affine, activate, batch_norm, bias_only
+from ppcomo.onednn.normalisation import Affine, Channels, activate, batch_norm, bias_only
 from ppcomo.onednn.tape import Map, Tape
 
 MOST_FOLDED_WEIGHTS = 2**23

@@ -1,22 +1,45 @@
-"""Finds the oneDNN that Paddle ships, and the OpenMP runtime that it runs on."""
+"""The oneDNN that Paddle ships, the OpenMP runtime that it runs on, and its primitives."""
+
+from __future__ import annotations
 
 import ctypes
 import platform
+import threading
+from collections.abc import Callable
 from ctypes import CDLL, POINTER, byref, c_float, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache, wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
+from ppcomo.onednn.buffer import Buffer
+
 LIBRARIES = Path(paddle.__file__).parent / "libs"
 DNNL = LIBRARIES / "libdnnl.so.3"
+CACHED_PRIMITIVES = 1024
+# oneDNN's plain ReLU turns NaN into 0. A leak far below rounding error lets it through.
+_RELU_LEAK = 2.0**-64
 
 # Constants of oneDNN's C interface, which holds within a major version.
-_CPU = _IN_ORDER = 1
-_FLOAT32, _FORWARD_TRAINING, _QUERY_SCRATCH_BYTES = 3, 64, 6
+_CPU = _IN_ORDER = _ANY_FORMAT = _USER_SCRATCHPAD = 1
+FORWARD_TRAINING, _QUERY_SCRATCH_BYTES, _QUERY_ARGUMENT = 64, 6, 255
+_ELTWISE_RELU, _BINARY_ADD = 0x20, 0x1FFF0
+_DATA_TYPES = {"bfloat16": 2, "float32": 3}
+
+
+class Arg(IntEnum):
+    SRC = 1
+    DST = 17
+    WEIGHTS = 33
+    BIAS = 41
+    SCRATCHPAD = 80
+    DIFF_SRC = 129
+    DIFF_DST = 145
+    DIFF_WEIGHTS = 161
+    RESIDUAL = 32768 | 2  # the second source of the first post-op
 
 
 class Isa(IntEnum):
@@ -85,11 +108,12 @@ def call(name: str, *arguments: Any) -> None:
 
 
 class Handle(c_void_p):
-    """Owns an object of oneDNN's, made by `dnnl_<kind>_create` or by `maker`."""
+    """Owns the object that `dnnl_<create>` makes."""
 
-    def __init__(self, kind: str, *arguments: Any, maker: str | None = None) -> None:
+    def __init__(self, create: str, *arguments: Any) -> None:
+        kind = "primitive_desc" if "primitive_desc" in create else create.split("_create")[0]
         self._destroy = getattr(dnnl(), f"dnnl_{kind}_destroy")
-        call(maker or f"{kind}_create", byref(self), *arguments)
+        call(create, byref(self), *arguments)
 
     def __del__(self) -> None:
         if self.value:
@@ -102,11 +126,7 @@ def dims(*sizes: int) -> ctypes.Array:
 
 @cache
 def engine() -> Handle:
-    return Handle("engine", _CPU, c_size_t(0))
-
-
-def new_stream() -> Handle:
-    return Handle("stream", engine(), _IN_ORDER)
+    return Handle("engine_create", _CPU, c_size_t(0))
 
 
 @cache
@@ -134,11 +154,9 @@ def openmp() -> CDLL:
 
 def _scratch_bytes() -> int:
     """The scratch memory of some batch norm, which grows with oneDNN's thread count."""
-    shape = 2, dims(1024, 64), _FLOAT32, None
-    data = Handle("memory_desc", *shape, maker="memory_desc_create_with_strides")
-    arguments = engine(), _FORWARD_TRAINING, data, data, c_float(1e-5), 0, None
-    maker = "batch_normalization_forward_primitive_desc_create"
-    norm = Handle("primitive_desc", *arguments, maker=maker)
+    data = Layout.dense((1024, 64)).describe()
+    arguments = engine(), FORWARD_TRAINING, data, data, c_float(1e-5), 0, None
+    norm = Handle("batch_normalization_forward_primitive_desc_create", *arguments)
     size = c_int64()
     call("primitive_desc_query", norm, _QUERY_SCRATCH_BYTES, 0, byref(size))
     return size.value
@@ -146,3 +164,108 @@ def _scratch_bytes() -> int:
 
 def _version() -> str:
     return ".".join(map(str, dnnl().dnnl_version().contents))
+
+
+class Layout(NamedTuple):
+    """How an array lies in memory. Without `strides`, a primitive chooses."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+
+    @staticmethod
+    def dense(shape: tuple[int, ...], dtype: str = "float32") -> Layout:
+        strides = [1]
+        for size in reversed(shape[1:]):
+            strides.insert(0, strides[0] * size)
+        return Layout(shape, dtype, tuple(strides))
+
+    @staticmethod
+    def nhwc(shape: tuple[int, ...], dtype: str) -> Layout:
+        """A dense NHWC map, with its axes in oneDNN's order, NCHW."""
+        return Layout.dense(shape, dtype).transpose(0, 3, 1, 2)
+
+    def transpose(self, *axes: int) -> Layout:
+        strides = self.strides and tuple(self.strides[axis] for axis in axes)
+        return Layout(tuple(self.shape[axis] for axis in axes), self.dtype, strides)
+
+    def describe(self) -> Handle:
+        head = len(self.shape), dims(*self.shape), _DATA_TYPES[self.dtype]
+        if self.strides is None:
+            return Handle("memory_desc_create_with_tag", *head, _ANY_FORMAT)
+        return Handle("memory_desc_create_with_strides", *head, dims(*self.strides))
+
+
+class _Binding(ctypes.Structure):
+    _fields_ = (("argument", c_int), ("memory", c_void_p))
+
+
+class Primitive:
+    """One operation on fixed shapes. Call it with a buffer for each of its `roles`."""
+
+    def __init__(self, kind: str, arguments: tuple, roles: list[Arg], *post_ops: Any) -> None:
+        attributes = _attributes(*post_ops)
+        self.description = Handle(f"{kind}_primitive_desc_create", *arguments, attributes)
+        self._primitive = Handle("primitive_create", self.description)
+        self._stream = Handle("stream_create", engine(), _IN_ORDER)
+        roles = [*roles, Arg.SCRATCHPAD]
+        self._memories = [Handle("memory_create", self.layout(it), engine(), None) for it in roles]
+        self._bindings = (_Binding * len(roles))(*map(_Binding, roles, self._memories))
+        self._scratch_bytes = self._bytes(Arg.SCRATCHPAD)
+        self._lock = threading.Lock()
+
+    def __call__(self, *buffers: Buffer) -> None:
+        scratch = Buffer.empty((self._scratch_bytes,), "uint8")
+        with self._lock:
+            for memory, buffer in zip(self._memories, (*buffers, scratch), strict=True):
+                call("memory_set_data_handle", memory, c_void_p(buffer.address))
+            bindings = self._bindings
+            call("primitive_execute", self._primitive, self._stream, len(bindings), bindings)
+
+    def layout(self, role: Arg) -> c_void_p:
+        """The layout that this primitive chose for an argument."""
+        query = dnnl().dnnl_primitive_desc_query_md
+        return c_void_p(query(self.description, _QUERY_ARGUMENT, int(role)))
+
+    def allocate(self, role: Arg) -> Buffer:
+        return Buffer.empty((self._bytes(role),), "uint8")
+
+    def _bytes(self, role: Arg) -> int:
+        return dnnl().dnnl_memory_desc_get_size(self.layout(role))
+
+
+def _attributes(residual: Layout | None = None, relu: bool = False) -> Handle:
+    """The post-ops: add a `residual`, then apply `relu`."""
+    post_ops = Handle("post_ops_create")
+    if residual:
+        call("post_ops_append_binary", post_ops, _BINARY_ADD, residual.describe())
+    if relu:
+        call("post_ops_append_eltwise", post_ops, _ELTWISE_RELU, c_float(_RELU_LEAK), c_float(0))
+    attributes = Handle("primitive_attr_create")
+    call("primitive_attr_set_post_ops", attributes, post_ops)
+    # Otherwise each cached primitive may hold scratch memory of its own.
+    call("primitive_attr_set_scratchpad_mode", attributes, _USER_SCRATCHPAD)
+    return attributes
+
+
+def cached(make: Callable[..., Primitive]) -> Callable[..., Primitive]:
+    """Keep what `make` returns, by its arguments and the thread count that it was planned for."""
+    make_for = lru_cache(CACHED_PRIMITIVES)(lambda _threads, *arguments: make(*arguments))
+    return wraps(make)(lambda *arguments: make_for(threads(), *arguments))
+
+
+@cached
+def reorder(
+    source: Layout | tuple[Primitive, Arg], to: Layout | tuple[Primitive, Arg]
+) -> Primitive:
+    """A copy between layouts and precisions. Either end may be a primitive's argument."""
+    src, dst = (
+        it.describe() if isinstance(it, Layout) else it[0].layout(it[1]) for it in (source, to)
+    )
+    return Primitive("reorder", (src, engine(), dst, engine()), [Arg.SRC, Arg.DST])
+
+
+@cached
+def matmul(a: Layout, b: Layout, product: Layout) -> Primitive:
+    arguments = engine(), a.describe(), b.describe(), None, product.describe()
+    return Primitive("matmul", arguments, [Arg.SRC, Arg.WEIGHTS, Arg.DST])

@@ -18,8 +18,7 @@ from ppcomo.arch.layers import ClassifierHead
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.coverage import fallbacks, is_fusible, is_tunable, why_stock
 from ppcomo.onednn.layers import AllSplits, Folded, Pass, in_order
-from ppcomo.onednn.library import supports_bf16, unavailable_reason
-from ppcomo.onednn.primitives import Layout, reorder
+from ppcomo.onednn.library import Layout, reorder, supports_bf16, unavailable_reason
 from ppcomo.onednn.tape import Gradient, Map, Tape
 from ppcomo.utils.errors import UserError
 

@@ -7,8 +7,8 @@ from paddle import Tensor, nn
 
 from ppcomo.onednn.buffer import ITEM_SIZES, Buffer, view
 from ppcomo.onednn.convolution import Convolution
-from ppcomo.onednn.kernels import elementwise, pooling
-from ppcomo.onednn.primitives import Layout, matmul, reorder
+from ppcomo.onednn.kernels import elementwise, windows
+from ppcomo.onednn.library import Layout, matmul, reorder
 from ppcomo.onednn.tape import Map, Tape
 
 
@@ -23,19 +23,19 @@ def convolve(tape: Tape, x: Map, conv: Convolution, weight: Tensor) -> Map:
     return tape.record(y, backward, x, weight)
 
 
-def pool(tape: Tape, x: Map, down: pooling.Axis, across: pooling.Axis, average: bool) -> Map:
+def pool(tape: Tape, x: Map, down: windows.Axis, across: windows.Axis, average: bool) -> Map:
     shape, to_x = x.data.shape, x.gradient
     batch, _, _, channels = shape
     if min(down.windows, across.windows) < 1:
         raise ValueError(f"a map of {down.size} x {across.size} is too small for its pooling")
     y = Buffer.empty((batch, down.windows, across.windows, channels), x.data.dtype)
     winners = Buffer.empty(y.shape, "uint8") if to_x and not average else None
-    geometry = {"down": down, "across": across, "channels": channels}
-    pooling.forward(x.data, y, winners, batch, average=average, **geometry)
+    w = windows.Windows(down, across, channels)
+    windows.pool(x.data, y, winners, batch, w=w, mean=average)
 
     def backward(dy: Buffer) -> None:
         dx = Buffer.empty(shape, dy.dtype)
-        pooling.backward(dy, dx, winners, batch, **geometry)
+        windows.pool_gradient(dy, dx, winners, batch, w=w)
         if to_x:
             to_x.add(dx)
 

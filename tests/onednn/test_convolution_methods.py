@@ -8,18 +8,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ppcomo import onednn
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.convolution import Convolution, Epilogue
+from ppcomo.onednn.convolution import Convolution, Epilogue, Im2col, Winograd, fastest
 from ppcomo.onednn.kernels.elementwise import copy
-from ppcomo.onednn.methods import fastest
-from ppcomo.onednn.tiled import Tiled
-from ppcomo.onednn.unfolded import Unfolded
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3}
 DTYPES = ["float32", "bfloat16"] if onednn.supports_bf16() else ["float32"]
 
 
-def tiled(tile):
-    return partial(Tiled, forward_tile=tile, input_tile=tile, weight_tile=tile)
+def winograd(tile):
+    return partial(Winograd, forward_tile=tile, input_tile=tile, weight_tile=tile)
 
 
 def cast(buffer, dtype):
@@ -71,7 +68,7 @@ def assert_right(conv):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(
-    "method", [Convolution, Unfolded, tiled(2)], ids=["direct", "unfolded", "tiled"]
+    "method", [Convolution, Im2col, winograd(2)], ids=["direct", "im2col", "winograd"]
 )
 def test_odd_shape(method, stride, dtype):
     assert_right(method((13, 15, 10, 21), (83, 21, 3, 3), dtype, (stride, stride), (1, 1)))
@@ -81,22 +78,22 @@ def test_odd_shape(method, stride, dtype):
 @pytest.mark.parametrize("batch", [1, 29])
 def test_large_tiles_at_any_thread_count(batch, threads):
     onednn.set_threads(threads)
-    assert_right(tiled(4)((batch, 11, 13, 16), (32, 16, 3, 3), "float32", padding=(1, 1)))
+    assert_right(winograd(4)((batch, 11, 13, 16), (32, 16, 3, 3), "float32", padding=(1, 1)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_threads_share_panels(dtype):
-    assert_right(tiled(2)((21, 5, 6, 80), (520, 80, 3, 3), dtype, padding=(1, 1)))
+    assert_right(winograd(2)((21, 5, 6, 80), (520, 80, 3, 3), dtype, padding=(1, 1)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("stride", [1, 2])
-def test_unfolded_pointwise(stride, dtype):
-    assert_right(Unfolded((3, 5, 4, 21), (35, 21, 1, 1), dtype, (stride, stride)))
+def test_im2col_pointwise(stride, dtype):
+    assert_right(Im2col((3, 5, 4, 21), (35, 21, 1, 1), dtype, (stride, stride)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("method", [Convolution, tiled(2)], ids=["direct", "tiled"])
+@pytest.mark.parametrize("method", [Convolution, winograd(2)], ids=["direct", "winograd"])
 def test_epilogue(method, dtype):
     epilogue = Epilogue(bias=True, residual=True, relu=True)
     conv = method((3, 7, 6, 17), (37, 17, 3, 3), dtype, padding=(1, 1), epilogue=epilogue)
@@ -111,8 +108,8 @@ def test_epilogue(method, dtype):
 @pytest.mark.parametrize(
     ("input_shape", "weight_shape", "method"),
     [
-        ((16, 32, 32, 64), (64, 64, 3, 3), Tiled),
-        ((16, 2, 2, 512), (512, 512, 3, 3), Unfolded),
+        ((16, 32, 32, 64), (64, 64, 3, 3), Winograd),
+        ((16, 2, 2, 512), (512, 512, 3, 3), Im2col),
         ((16, 32, 32, 64), (64, 64, 5, 5), Convolution),
     ],
 )

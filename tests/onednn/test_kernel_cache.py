@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.kernels import elementwise, jit, machine_code
+from ppcomo.onednn.kernels import elementwise, jit
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def traces(monkeypatch):
     monkeypatch.setenv("PPCOMO_KERNEL_CACHE", str(Path("kernels").absolute()))
 
     def forget():
-        for cached in (jit._compile, machine_code._memory, machine_code._kept):
+        for cached in (jit._compile, jit._disk_cache):
             cached.cache_clear()
 
     def run():
@@ -38,7 +38,7 @@ def test_a_kernel_is_generated_once(traces):
 
 def test_other_source_or_another_processor_has_its_own(traces, monkeypatch):
     traces()
-    monkeypatch.setattr(machine_code, "_origin", lambda: "another")
+    monkeypatch.setattr(jit, "_origin", lambda: "another")
     assert traces() == 1
 
 

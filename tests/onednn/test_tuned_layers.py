@@ -125,7 +125,7 @@ def test_network(name):
     assert_like_stock(model, images(5, 3, 35, 29), tolerance=2e-3)
 
 
-def test_tiled_and_unfolded_convolutions_in_a_network():
+def test_winograd_and_im2col_convolutions_in_a_network():
     block = Residual(Conv(35, 35, relu=False), relu=False)
     halving = [Como(35, 33, stride=2, relu=False), Conv(33, 240, stride=2, relu=False)]
     assert_like_stock(build([block, halving]), images(16, 35, 20, 16), tolerance=1e-3)

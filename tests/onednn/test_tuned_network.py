@@ -186,7 +186,7 @@ def test_unchanged_weights_are_folded_once():
 
 @pytest.mark.parametrize("size", [1, 16, 45, 1000])
 def test_a_checksum_depends_on_each_number(size):
-    from ppcomo.onednn.kernels.checksum import checksum  # It needs llvmlite.
+    from ppcomo.onednn.kernels.elementwise import checksum  # It needs llvmlite.
 
     arrays = [np.zeros(size), *np.eye(size), *np.eye(size) * 1e-45, *-np.eye(size)]
     assert len({checksum(Buffer.of_array(it)) for it in arrays}) == len(arrays)

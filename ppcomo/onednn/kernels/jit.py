@@ -13,23 +13,34 @@ as None. Keywords are constants of the code. Python's own loops and branches unr
 """
 
 import ctypes
+import hashlib
+import itertools
+import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial, wraps
+from contextlib import suppress
+from functools import cache, lru_cache, partial, wraps
+from pathlib import Path
 from typing import Any
 
+import joblib
+import llvmlite
 from llvmlite import binding as llvm
 from llvmlite import ir
+from platformdirs import user_cache_path
 
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.kernels import machine_code, values
-from ppcomo.onednn.kernels.machine_code import THREAD_COUNT, THREAD_NUMBER
+from ppcomo.onednn.kernels import values
 from ppcomo.onednn.kernels.values import ADDRESS, INT, INT32, LANES, VECTOR, Array, Lanes, Value
-from ppcomo.onednn.library import openmp
+from ppcomo.onednn.library import Isa, has, openmp
 
-CACHED_KERNELS = 1024
+CACHED_KERNELS, CACHED_BYTES = 1024, "256M"
+_THREAD_NUMBER, _THREAD_COUNT = "omp_get_thread_num", "omp_get_num_threads"
 _llvm_lock = threading.Lock()
+_serial = itertools.count()
+# Read now, with the import: the files may be upgraded while this process runs their old code.
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
 
 
 class Variable:
@@ -55,8 +66,8 @@ class Program:
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self._builder = builder
-        self.thread = self._ask_openmp(THREAD_NUMBER)
-        self._threads = self._ask_openmp(THREAD_COUNT)
+        self.thread = self._ask_openmp(_THREAD_NUMBER)
+        self._threads = self._ask_openmp(_THREAD_COUNT)
 
     def constant(self, number: float) -> Value:
         return Value(self._builder, VECTOR([float(number)] * LANES))
@@ -82,8 +93,10 @@ class Program:
         builder.branch(test)
         builder.position_at_end(after)
 
-    def share(self, count: Value | int) -> Iterator[Value]:
+    def share(self, count: Value | int, split: bool = True) -> Iterator[Value]:
         """This thread's part of `range(count)`. The parts are fixed, so results repeat exactly."""
+        if not split:
+            return self.range(0, count)
         return self.range(self.share_start(count), count * (self.thread + 1) // self._threads)
 
     def share_start(self, count: Value | int) -> Value:
@@ -134,12 +147,12 @@ def _compile(
     """The owner of the code, its entry point, and the format of the record that it takes."""
     name, trace = function.__name__, partial(_trace, function, kinds, dict(constants))
     with _llvm_lock:
-        if function.__module__.startswith("ppcomo.onednn."):
-            key = repr((function.__module__, name, kinds, constants))
-            code = machine_code.recall_or_generate(key, trace)
-        else:
-            code = machine_code.generate(trace)
-        owner, entry = machine_code.link(code, name)
+        code = None
+        if function.__module__.startswith("ppcomo.onednn."):  # `_origin` covers no other source.
+            with suppress(OSError):  # A cache that is read-only or full only costs time.
+                key = repr((function.__module__, name, kinds, constants))
+                code = _disk_cache()((key, _origin()), trace)
+        owner, entry = _link(code or _generate(trace), name)
     record = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
     return owner, entry, record
 
@@ -162,3 +175,62 @@ def _trace(function: Callable[..., None], kinds: tuple, constants: dict[str, Any
     function(Program(builder), *map(argument, range(len(kinds)), kinds), **constants)
     builder.ret_void()
     return module
+
+
+def _generate(trace: Callable[[], ir.Module]) -> bytes:
+    machine = _machine()
+    module = llvm.parse_assembly(str(trace()))
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+    return machine.emit_object(module)
+
+
+def _link(code: bytes, name: str) -> tuple[object, ctypes.c_void_p]:
+    """The owner of the code in memory, and its entry point."""
+    library = llvm.JITLibraryBuilder().add_object_img(code)
+    # Linked by address, so that the code asks oneDNN's OpenMP runtime and no other.
+    for query in (_THREAD_NUMBER, _THREAD_COUNT):
+        library.import_symbol(query, ctypes.cast(getattr(openmp(), query), ctypes.c_void_p).value)
+    owner = library.add_current_process().export_symbol(name).link(_linker(), f"{next(_serial)}")
+    return owner, ctypes.c_void_p(owner[name])
+
+
+@cache
+def _disk_cache() -> Callable[[object, Callable[[], ir.Module]], bytes]:
+    """`_generate`, under a key. The folder is trimmed when this process first adds to it."""
+    folder = os.environ.get("PPCOMO_KERNEL_CACHE") or user_cache_path("ppcomo") / "kernels"
+    memory = joblib.Memory(folder, verbose=0)
+    trim = cache(partial(memory.reduce_size, CACHED_BYTES))
+
+    def machine_code(key: object, trace: Callable[[], ir.Module]) -> bytes:
+        trim()
+        return _generate(trace)
+
+    return memory.cache(machine_code, ignore=["trace"])
+
+
+@cache
+def _origin() -> str:
+    """All that shapes the code, apart from a kernel's own arguments."""
+    facts = llvmlite.__version__, _processor(), [has(isa) for isa in Isa], _SOURCES
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _processor() -> tuple[str, str]:
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+@cache
+def _machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(*_processor(), reloc="pic", codemodel="small", jit=True)
+
+
+@cache
+def _linker() -> llvm.LLJIT:
+    _machine()  # It starts LLVM.
+    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -1,4 +1,4 @@
-"""Products of small matrices that lie in one thread's cache.
+"""GEMM: products of small matrices that lie in one thread's cache.
 
 bfloat16 matrices hold two steps of the summed axis side by side in each 32-bit word, which is how
 the processor multiplies them. Strides count words.
@@ -39,7 +39,7 @@ def strip_height(columns: int) -> int:
     return 8 if has(Isa.AVX512) and columns < 4 * LANES else 6
 
 
-def multiply_strip(
+def microkernel(
     k: Program,
     a: Operand,
     b: Operand,

@@ -4,22 +4,68 @@ A transformed tile has a plane of channels for each product of the algorithm. Ou
 worked through a panel at a time. Threads share out the blocks or, if those are few, the panels.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
+from itertools import product
 from math import ceil
+from operator import add
 from typing import NamedTuple
 
+from ppcomo.onednn.kernels import gemm
+from ppcomo.onednn.kernels.gemm import Operand, padded, panel_width, per_word, strip_height
 from ppcomo.onednn.kernels.jit import Program, kernel
-from ppcomo.onednn.kernels.products import (
-    Operand,
-    multiply_strip,
-    padded,
-    panel_width,
-    per_word,
-    strip_height,
-)
-from ppcomo.onednn.kernels.squares import Grid, span, transform
-from ppcomo.onednn.kernels.values import LANES, Array, Value
-from ppcomo.onednn.winograd import Algorithm, transpose
+from ppcomo.onednn.kernels.toom_cook import Algorithm, Matrix, transpose
+from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+
+
+class Grid(NamedTuple):
+    """How tiles cover a map: `down` by `across` of them, `step` apart, from `-padding` on."""
+
+    height: int
+    width: int
+    channels: int
+    down: int
+    across: int
+    step: int
+    padding: int = 0
+
+    def square(self, x: Array, tile: Value, tiles: Value, size: int) -> "Square":
+        """Of `size` pixels a side. A tile beyond the last of the `tiles` lies outside the map."""
+        line = tile // self.across
+        top = line % self.down * self.step - self.padding
+        left = tile % self.across * self.step - self.padding
+        corner = ((line // self.down * self.height + top) * self.width + left) * self.channels
+        rows = [self._inside(top, i, self.down, self.height, tile < tiles) for i in range(size)]
+        pixels = []
+        for i, j in product(range(size), repeat=2):
+            inside = self._inside(left, j, self.across, self.width, rows[i])
+            pixels.append(((i * self.width + j) * self.channels, inside))
+        return Square(x.after(corner), pixels, self)
+
+    def _inside(self, start: Value, offset: int, count: int, size: int, also: Value) -> Value:
+        always = 0 <= offset - self.padding < size - (count - 1) * self.step
+        return also if always else also & (start + offset).within(size)
+
+
+class Square(NamedTuple):
+    """Each pixel's offset from the `corner`, and whether it lies inside the map."""
+
+    corner: Array
+    pixels: list[tuple[int, Value]]
+    grid: Grid
+
+    def places(self, c: Lanes) -> list[Lanes]:
+        return [(c + offset).only_if(inside) for offset, inside in self.pixels]
+
+    def prefetch(self, c: Lanes) -> None:
+        """Start to fetch the tile below; the processor doesn't see so many short runs coming."""
+        _, width, channels, _, _, step, padding = self.grid
+        for i, j in product(range(padding, padding + step), repeat=2):
+            self.corner.prefetch(c.start + ((step + i) * width + j) * channels)
+
+    def read(self, c: Lanes) -> list[Value]:
+        self.prefetch(c)
+        return [self.corner[at] for at in self.places(c)]
 
 
 class Tiling(NamedTuple):
@@ -62,14 +108,45 @@ class Tiling(NamedTuple):
         return self.panels * self.panel * self.depth + LANES
 
 
+def transform(matrix: Matrix, square: list[Value]) -> list[Value]:
+    """`matrix @ square @ matrix.T`, on squares that lie row after row."""
+    size = len(matrix[0])
+    rows = [_times(matrix, square[start : start + size]) for start in range(0, size * size, size)]
+    columns = [_times(matrix, column) for column in zip(*rows, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in row]
+
+
+def _times(matrix: Matrix, line: Sequence[Value]) -> list[Value]:
+    """`matrix @ line`. Rows for the points p and -p share their sums of even and of odd terms."""
+
+    @cache
+    def total(terms: tuple[tuple[int, float], ...]) -> Value:
+        return reduce(add, (_scaled(line[i], weight) for i, weight in reversed(terms)))
+
+    def halves(row: Sequence[float]) -> Iterator[Value]:
+        for first in (0, 1):
+            if terms := [(i, row[i]) for i in range(first, len(row), 2) if row[i]]:
+                last = terms[-1][1]
+                yield _scaled(total(tuple((i, weight / last) for i, weight in terms)), last)
+
+    return [reduce(add, halves(row)) for row in matrix]
+
+
+def _scaled(value: Value, weight: float) -> Value:
+    return value if weight == 1 else value * weight
+
+
+def span(k: Program, first: Value, count: int, channels: int) -> Iterator[tuple[Lanes, Lanes]]:
+    """`count` channels from `first` on: their place in a panel, and in a map that may end early."""
+    for start in k.range(0, count, LANES):
+        c = Lanes(first + start)
+        yield Lanes(start), c if padded(channels) == channels else c.below(channels)
+
+
 def _row(array: Array, row: Value, pitch: int) -> tuple[Array, int]:
     """Where a row of the summed axis starts, and its step: rows of bfloat16 are interleaved."""
     step = per_word(array.dtype)
     return array.after(row // step * step * pitch + row % step), step
-
-
-def _shares(k: Program, count: Value | int, shared: bool) -> Iterator[Value]:
-    return k.share(count) if shared else k.range(0, count)
 
 
 @kernel
@@ -77,11 +154,8 @@ def transform_filters(
     k: Program, weights: Array, filters: Array, *, tiling: Tiling, backward: bool
 ) -> None:
     """OIHW -> [panel, plane, source channel, target channel]; `backward` has O as the source."""
-    matrix, sources, targets = (
-        tiling.algorithm.filters,
-        tiling.source.channels,
-        tiling.target.channels,
-    )
+    matrix = tiling.algorithm.filters
+    sources, targets = tiling.source.channels, tiling.target.channels
     taps = len(matrix[0]) ** 2
     for job in k.share(tiling.panels * tiling.depth):
         panel, source = job // tiling.depth, job % tiling.depth
@@ -136,7 +210,7 @@ def convolve(
             # Each strip fetches a part of the next plane's filters.
             part = weights.after(tiling.filter_pitch + row // height * (depth * packing * LANES))
             upcoming = part if tiling.filters_are_distant else None
-            multiply_strip(k, a, b, out, row, (height, tiling.panel), depth, upcoming=upcoming)
+            gemm.microkernel(k, a, b, out, row, (height, tiling.panel), depth, upcoming=upcoming)
 
     def store_output(tile: Value, planes: Array, panel: Value) -> None:
         square = target.square(y, tile, tiles, len(algorithm.result))
@@ -150,10 +224,10 @@ def convolve(
                 value = value + addend[at] if addend else value
                 square.corner[at] = value.relu() if relu else value
 
-    for index in _shares(k, (tiles + block - 1) // block, not by_panels):
+    for index in k.share((tiles + block - 1) // block, split=not by_panels):
         for row in k.range(0, block):
             transform_input(index * block + row, inputs.after(row * tiling.source_pitch))
-        for panel in _shares(k, tiling.panels, by_panels):
+        for panel in k.share(tiling.panels, split=by_panels):
             for plane in k.range(0, algorithm.planes):
                 multiply(panel, plane)
             for row in k.range(0, block):
@@ -161,13 +235,13 @@ def convolve(
 
 
 @kernel
-def correlate(
+def weight_gradient(
     k: Program,
     x: Array,
     dy: Array,
     gradients: Array,
     inputs: Array,
-    errors: Array,
+    deltas: Array,
     tiles: Value,
     block: Value,
     *,
@@ -180,7 +254,7 @@ def correlate(
     """
     algorithm, source, target = tiling
     inputs = inputs.after(k.thread * block * tiling.source_pitch)
-    errors = errors.after(k.thread * block * tiling.target_pitch)
+    deltas = deltas.after(k.thread * block * tiling.target_pitch)
     blocks = (tiles + block - 1) // block
     first_block = 0 if by_panels else k.share_start(blocks)
     if not by_panels:
@@ -189,16 +263,11 @@ def correlate(
     def load(first_tile: Value, panel: Value | None = None) -> None:
         """Transforms a block of x or, given a panel, of dy."""
         if panel is None:
-            data, grid, matrix, to, pitch = x, source, algorithm.data, inputs, tiling.source_pitch
-            first, count = k.integer(0), tiling.depth
+            data, grid, matrix, to = x, source, algorithm.data, inputs
+            pitch, first, count = tiling.source_pitch, k.integer(0), tiling.depth
         else:
-            data, grid, matrix = dy, target, transpose(algorithm.result)
-            to, pitch, first, count = (
-                errors,
-                tiling.target_pitch,
-                panel * tiling.panel,
-                tiling.panel,
-            )
+            data, grid, matrix, to = dy, target, transpose(algorithm.result), deltas
+            pitch, first, count = tiling.target_pitch, panel * tiling.panel, tiling.panel
         for row in k.range(0, block):
             square = grid.square(data, first_tile + row, tiles, len(matrix[0]))
             planes, step = _row(to, row, pitch)
@@ -208,17 +277,17 @@ def correlate(
 
     def multiply(panel: Value, plane: Value, add: Value) -> None:
         packing, width = per_word(x.dtype), panel_width(source.channels)
-        a = Operand(errors.after(plane * tiling.panel * packing), 1, tiling.target_pitch)
+        a = Operand(deltas.after(plane * tiling.panel * packing), 1, tiling.target_pitch)
         corner = plane * tiling.gradient_pitch + panel * tiling.panel * tiling.depth
         for left in k.range(0, tiling.depth, width):
             b = Operand(inputs.after((plane * tiling.depth + left) * packing), tiling.source_pitch)
             out = Operand(gradients.after(corner + left), tiling.depth)
             for row, height in k.strips(tiling.panel, strip_height(width)):
-                multiply_strip(k, a, b, out, row, (height, width), block // packing, add)
+                gemm.microkernel(k, a, b, out, row, (height, width), block // packing, add)
 
-    for index in _shares(k, blocks, not by_panels):
+    for index in k.share(blocks, split=not by_panels):
         load(index * block)
-        for panel in _shares(k, tiling.panels, by_panels):
+        for panel in k.share(tiling.panels, split=by_panels):
             load(index * block, panel)
             for plane in k.range(0, algorithm.planes):
                 multiply(panel, plane, add=index > first_block)
@@ -228,7 +297,7 @@ def correlate(
 def restore_filters(
     k: Program, gradients: Array, weights: Array, copies: Value, *, tiling: Tiling
 ) -> None:
-    """The sum of what `correlate` left -> OIHW."""
+    """The sum of what `weight_gradient` left -> OIHW."""
     planes, sources = tiling.algorithm.planes, tiling.source.channels
     matrix = transpose(tiling.algorithm.filters)
     for target in k.share(tiling.target.channels):
