@@ -1,4 +1,4 @@
-"""About how long jobs will take on this machine."""
+"""The table of what will run, and about how long it will take on this machine."""
 
 import logging
 import math
@@ -15,42 +15,56 @@ import numpy as np
 from ppcomo import process
 from ppcomo.backends import create_backend
 from ppcomo.config import Config
-from ppcomo.experiments.plan import Job
-from ppcomo.experiments.published import DATASETS, cost_of
+from ppcomo.experiments.jobs import Job
+from ppcomo.experiments.published import DATASETS
+from ppcomo.experiments.variants import dataset, variant
 from ppcomo.utils import user_code
 from ppcomo.utils.settings import validate
+from ppcomo.utils.tables import markdown_table
 
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 0.25
 OVERHEAD = 1.1
 """Evaluating and saving, on top of training."""
 START_SECONDS = 5
+SHORT_LIMIT_SECONDS = 60
+"""A shorter time limit has no room for timing steps first."""
 
 
-def estimate_seconds(jobs: Sequence[Job], *, may_probe: bool = True) -> list[float | None]:
-    """What is left of each job, scaled by GFLOPs from the nearest network whose speed is known.
+def describe(jobs: Sequence[Job], time_limit: float) -> str:
+    """A table of the jobs, and about how long the rest of them will take."""
+    speeds, rows, seconds = _speeds(jobs, may_probe=time_limit >= SHORT_LIMIT_SECONDS), [], []
+    for job in jobs:
+        config, epochs, left = job.config, job.config.Global.epochs, job.epochs_left()
+        seconds.append(needed := _seconds(job, left, speeds) if left else 0)
+        eta = "?" if needed is None else _in_words(needed) if needed else "finished"
+        names = [dataset(config), config.Arch.name, variant(config)]
+        rows.append([*names, config.Global.seed, f"{epochs - left}/{epochs}", eta])
+    table = markdown_table(["data", "model", "variant", "seed", "epochs", "time"], rows, left=3)
+    unfinished = [job for job in jobs if not job.finished_run()]
+    summary = f"{len(unfinished)} of {len(jobs)} runs to train"
+    if total := sum(filter(None, seconds)):
+        summary += f": {'more than' if None in seconds else 'about'} {_in_words(total)}"
+    if missing := dict.fromkeys(dataset(job.config) for job in unfinished if job.data.missing):
+        summary += f". Not at hand, and downloaded if possible: {', '.join(missing)}"
+    return f"{table}\n\n{summary}."
 
-    Speeds come from the jobs' own finished epochs; before there are any, from a few timed steps.
-    """
-    flops = [cost.flops if (cost := cost_of(job.config)) else 0 for job in jobs]
-    speeds = {
-        work: run.images_per_second
-        for job, work in zip(jobs, flops, strict=True)
-        if work and (run := job.run()) and run.metrics
-    }
-    if may_probe and not speeds and any(flops):
-        by_work = {work: job.config for job, work in zip(jobs, flops, strict=True) if work}
-        speeds = probe({work: by_work[work] for work in (min(by_work), max(by_work))})
-    return [_seconds(job, work, speeds) for job, work in zip(jobs, flops, strict=True)]
+
+def _speeds(jobs: Sequence[Job], *, may_probe: bool) -> dict[int, float]:
+    """Images a second, by FLOPs: from the jobs' own epochs or, before any, a few timed steps."""
+    runs = [(job.flops, job.run()) for job in jobs if job.flops]
+    speeds = {flops: run.images_per_second for flops, run in runs if run and run.metrics}
+    if speeds or not runs or not may_probe:
+        return speeds
+    configs = {job.flops: job.config for job in jobs if job.flops}
+    return probe({flops: configs[flops] for flops in (min(configs), max(configs))})
 
 
-def _seconds(job: Job, flops: int, speeds: dict[int, float]) -> float | None:
-    if not (epochs := job.epochs_left()):
-        return 0
-    images = job.data.training_images
-    if images is None and job.dataset in DATASETS:
-        limit = job.config.split("Train").dataset.limit
-        images = limit or DATASETS[job.dataset].training_images
+def _seconds(job: Job, epochs: int, speeds: dict[int, float]) -> float | None:
+    """Scaled by FLOPs from the nearest network whose speed is known."""
+    images, flops = job.data.training_images, job.flops
+    if images is None and (published := DATASETS.get(dataset(job.config))):
+        images = job.config.split("Train").dataset.limit or published.training_images
     if not (flops and speeds and images):
         return None
     nearest = min(speeds, key=lambda known: abs(math.log(known / flops)))
@@ -97,7 +111,7 @@ def _time_steps(tree: dict[str, Any]) -> float:
         size = min(4 * size, full)
 
 
-def in_words(seconds: float) -> str:
+def _in_words(seconds: float) -> str:
     for unit, length in {"days": 86400, "h": 3600, "min": 60}.items():
         if (count := seconds / length) >= 2:
             return f"{count:,.{1 if count < 10 and unit != 'min' else 0}f} {unit}"

@@ -4,14 +4,14 @@ From Zhao et al., "COMO: Efficient Deep Neural Networks Expansion With COnvoluti
 IEEE Transactions on Multimedia, 2021, Tables III to VI.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ppcomo.config import Config
+from ppcomo.experiments.variants import dataset
 from ppcomo.models.complexity import Cost, network_cost
 
 
-@dataclass(frozen=True)
-class PaperDataset:
+class PaperDataset(NamedTuple):
     title: str
     config: str
     """The shipped config that has the paper's recipe for it."""
@@ -81,8 +81,12 @@ TOP1: dict[tuple[str, str, str], float] = {
 """By data set, network and variant."""
 
 
+def title_of(name: str) -> str:
+    return DATASETS[name].title if name in DATASETS else name
+
+
 def cost_of(config: Config) -> Cost | None:
-    published = DATASETS.get(config.split("Train").dataset.name)
+    published = DATASETS.get(dataset(config))
     classes = config.Arch.class_num or (published.classes if published else None)
     options = {**(config.Arch.model_extra or {}), "class_num": classes}
     return network_cost(config.Arch.name, config.Global.image_shape[1:], options)

@@ -14,13 +14,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Thread
-from typing import IO
+from typing import IO, NamedTuple
 
 from ppcomo.config import Config
-from ppcomo.experiments.plan import Data, Job
+from ppcomo.experiments.jobs import Data, Job
 from ppcomo.utils import user_code
 from ppcomo.utils.signals import stop_requests
 
@@ -31,23 +30,18 @@ _STOP_SIGNAL = getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM)
 _OWN_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(NamedTuple):
     status: int
     message: str
 
 
-@dataclass
-class Outcome:
-    failures: dict[str, Exit] = field(default_factory=dict)
-    """By the folder of the run."""
-    interrupted: bool = False
+def run_queue(jobs: Sequence[Job], deadline: float) -> tuple[dict[Job, Exit], bool]:
+    """Train until all is done, `time.monotonic()` passes `deadline`, or a signal comes.
 
-
-def run_queue(jobs: Sequence[Job], deadline: float) -> Outcome:
-    """Train until all is done, `time.monotonic()` passes `deadline`, or a signal comes."""
-    outcome = Outcome()
-    unavailable: list[tuple[Data, Exit]] = []
+    Returns the failures, and whether it was a signal.
+    """
+    failures: dict[Job, Exit] = {}
+    unavailable: dict[Data, Exit] = {}
     with stop_requests() as stop:
 
         def must_stop() -> bool:
@@ -56,21 +50,20 @@ def run_queue(jobs: Sequence[Job], deadline: float) -> Outcome:
         for number, job in enumerate(jobs, start=1):
             if must_stop():
                 break
-            folder = str(job.config.output_dir)
-            if earlier := [end for data, end in unavailable if data is job.data]:
-                outcome.failures[folder] = earlier[0]
+            if job.data in unavailable:  # One failed download is enough.
+                failures[job] = unavailable[job.data]
                 continue
-            log.info("Run %d of %d: %s", number, len(jobs), job.label)
+            log.info("Run %d of %d: %s", number, len(jobs), job)
             end = train_apart(job.config, must_stop)
-            if end.status == 0 and not job.is_finished():
+            if end.status == 0 and not job.finished_run():
+                folder = job.config.output_dir
                 end = Exit(2, f"metrics.jsonl or config.yaml in {folder} is lost or damaged")
             if end.status and not must_stop():
-                log.error("%s failed; going on with the rest", job.label)
-                outcome.failures[folder] = end
+                log.error("%s failed; going on with the rest", job)
+                failures[job] = end
                 if job.data.missing and Data.of(job.config).missing:
-                    unavailable.append((job.data, end))  # One failed download is enough.
-        outcome.interrupted = stop.is_set()
-    return outcome
+                    unavailable[job.data] = end
+        return failures, stop.is_set()
 
 
 def train_apart(config: Config, must_stop: Callable[[], bool]) -> Exit:

@@ -12,10 +12,10 @@ from ppcomo import UserError, list_models
 from ppcomo.cli.commands.reproduce import duration
 from ppcomo.config import load_config
 from ppcomo.engine.trainer import train
-from ppcomo.experiments import definition, eta, naming, queue, report
+from ppcomo.experiments import eta, queue, report, variants
+from ppcomo.experiments.experiment import find_experiment, load_configs, small_scale
 from ppcomo.experiments.finisher import FINISHERS, Finisher
 from ppcomo.experiments.published import TOP1
-from ppcomo.experiments.selection import select_configs, small_scale
 
 CONFIGS = ROOT / "configs"
 SMALL = {
@@ -28,15 +28,11 @@ QUEUE = f"runs:\n  - {{configs: '{TINY}', models: [VGG11, VGG11_COMO]}}\n"
 
 
 def configs_of(name, *overrides, **choice):
-    path = definition.find_experiment(name, Path())
-    entries = definition.entries(definition.load_experiment(path), path)
-    return select_configs(entries, overrides, **choice)
+    return load_configs(find_experiment(name), overrides, **choice)
 
 
 def cells_of(configs):
-    return [
-        (it.split("Train").dataset.name, naming.family(it), naming.variant(it)) for it in configs
-    ]
+    return [(variants.dataset(it), variants.family(it), variants.variant(it)) for it in configs]
 
 
 @pytest.fixture
@@ -77,7 +73,7 @@ def test_every_shipped_config_validates():
 
 
 def test_every_experiment_validates_and_the_tables_cover_the_paper():
-    cells = {name: cells_of(configs_of(name)) for name in definition.shipped_experiments()}
+    cells = {it.stem: cells_of(configs_of(it.stem)) for it in CONFIGS.glob("experiments/*.yaml")}
     tables = {cell for name in ("table3", "table4", "table5", "table6") for cell in cells[name]}
     extras = {("Cifar100", "WRN_28_10", "plain"), ("Cifar100", "ResNet101", "plain, mixup")}
     assert tables == TOP1.keys() | extras
@@ -89,7 +85,7 @@ def test_every_experiment_validates_and_the_tables_cover_the_paper():
 def test_controls_at_the_small_scale_are_variants_of_cifar100_small():
     configs = configs_of("controls", *small_scale())
     assert [config.Global.seed for config in configs] == [0] * 11 + [1] * 11 + [2] * 11
-    assert [naming.variant(config) for config in configs[:11]] == [
+    assert [variants.variant(config) for config in configs[:11]] == [
         *("plain", "average-pool shortcut", "one 3x3 split", "COMO", "COMO, 4 splits"),
         *("pooled COMO, 1x1 splits", "pooled COMO, 3x3 splits"),
         *("plain", "COMO", "COMO, no batch norm", "COMO, every layer"),
@@ -100,7 +96,7 @@ def test_controls_at_the_small_scale_are_variants_of_cifar100_small():
 
 def test_an_arch_override_goes_to_the_networks_that_have_the_option():
     configs = configs_of("fig5", "Arch.splits=3", models=["vgg*"])
-    assert [naming.variant(config) for config in configs] == ["plain", "COMO, 3 splits"]
+    assert [variants.variant(config) for config in configs] == ["plain", "COMO, 3 splits"]
 
 
 def run_end_to_end(cli, name, data, rows, *arguments):

@@ -23,9 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ppcomo.experiments.naming import variant
     from ppcomo.experiments.report import write_report
     from ppcomo.experiments.runs import Run, find_runs
+    from ppcomo.experiments.variants import variant
     from ppcomo.models import list_models
 
     models = list_models()

@@ -4,6 +4,7 @@ Finished runs are skipped, whichever experiment trained them, and broken ones ar
 """
 
 import json
+import logging
 import math
 import re
 import sys
@@ -13,7 +14,9 @@ from pathlib import Path
 
 from ppcomo.cli.arguments import add_overrides
 from ppcomo.utils.errors import UserError
+from ppcomo.utils.frameworks import require
 
+log = logging.getLogger(__name__)
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 RESERVE_SHARE, MAX_RESERVE_SECONDS = 0.1, 30
 """Of a time limit, kept back for the last save and the report."""
@@ -62,9 +65,7 @@ def run(args: Namespace) -> int:
     limit = math.inf if args.time_limit is None else args.time_limit
     deadline = time.monotonic() + limit - min(RESERVE_SHARE * limit, MAX_RESERVE_SECONDS)
     from ppcomo.config.layers import parse_override
-    from ppcomo.experiments import definition, selection
-    from ppcomo.experiments.queue import run_queue
-    from ppcomo.experiments.reproduction import Reproduction
+    from ppcomo.experiments import eta, experiment, jobs, queue
 
     given = dict(map(parse_override, args.overrides))
     if "Arch.name" in given:
@@ -72,24 +73,34 @@ def run(args: Namespace) -> int:
     if "Global.seed" in given and args.seeds:
         raise UserError("give the seeds with --seeds or with -o Global.seed, not both")
     root = Path(args.output or given.get("Global.output_dir") or "output").expanduser().absolute()
-    path = definition.find_experiment(args.experiment, Path())
-    own = [override for override in args.overrides if definition.is_own_key(override)]
-    experiment = definition.load_experiment(path, own)
-    scale = selection.small_scale() if args.scale == "small" else ()
-    configs = selection.select_configs(
-        definition.entries(experiment, path, [seed for some in args.seeds for seed in some]),
-        [*scale, *(override for override in args.overrides if override not in own)],
-        args.models,
-        args.datasets,
-    )
+    path = experiment.find_experiment(args.experiment)
+    study = experiment.load_experiment(path, args.overrides)
+    overrides = [*(experiment.small_scale() if args.scale == "small" else ()), *args.overrides]
+    all_seeds = [seed for some in args.seeds for seed in some]
+    configs = experiment.load_configs(path, overrides, all_seeds, args.models, args.datasets)
     if not args.dry_run:
-        experiment.finish.check()
+        study.finish.check()
         (root / "runs").mkdir(parents=True, exist_ok=True)
-    reproduction = Reproduction.of(experiment, configs, root, path.stem)
-    print(reproduction.describe(limit), file=sys.stdout if args.dry_run else sys.stderr)
+
+    planned = jobs.plan(configs, root / "runs")
+    if study.skip_missing_data:
+        planned = jobs.with_data_at_hand(planned, path.stem)
+    unfinished = [job for job in planned if not job.finished_run()]
+    for backend in {job.config.Global.backend for job in unfinished}:
+        require(backend)
+    print(eta.describe(planned, limit), file=sys.stdout if args.dry_run else sys.stderr)
     if args.dry_run:
         return 0
-    outcome = run_queue(reproduction.unfinished(), deadline)
-    print(json.dumps(reproduction.finish(outcome)))
-    statuses = {failure.status for failure in outcome.failures.values()}
-    return 1 if outcome.interrupted or statuses - {2} else 2 if statuses else 0
+
+    failures, interrupted = queue.run_queue(unfinished, deadline)
+    runs = [run for job in planned if (run := job.finished_run())]
+    if runs and not interrupted:
+        (root / path.stem).mkdir(parents=True, exist_ok=True)
+        study.finish(runs, root / path.stem)
+    for job, failure in failures.items():
+        log.error("%s failed: %s", job, failure.message)
+    if left := max(0, len(planned) - len(runs) - len(failures)):
+        log.info("Stopped; runs to go: %d. Run the same command to continue.", left)
+    print(json.dumps({"finished": len(runs), "failed": len(failures), "left": left}))
+    statuses = {failure.status for failure in failures.values()}
+    return 1 if interrupted or statuses - {2} else 2 if statuses else 0

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ppcomo.config.schema import Config, Global
 from ppcomo.experiments.finisher import FINISHERS, Finisher
-from ppcomo.experiments.published import DATASETS
+from ppcomo.experiments.published import title_of
 from ppcomo.experiments.runs import Run
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.settings import Count, Location
@@ -40,9 +40,9 @@ class _Dissecting(Finisher):
         by_dataset, groups = defaultdict(list), {}
         for run in runs:
             config = config_of_run(run.folder / "latest")
-            by_dataset[run.dataset].append(Subject(config.Arch.name, config, self.layer, self.size))
-        for dataset, subjects in by_dataset.items():
-            name = DATASETS[dataset].title if dataset in DATASETS else dataset
+            subject = Subject(config.Arch.name, config, self.layer, self.size)
+            by_dataset[title_of(run.dataset)].append(subject)
+        for name, subjects in by_dataset.items():
             for shown, source in self._sources(subjects[0].config).items():
                 groups[f"Trained on {name}, shown {shown}"] = dissect(told_apart(subjects), source)
         compare(groups, folder, self.title)

@@ -5,66 +5,113 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ppcomo.experiments.naming import PLAIN, architecture
-from ppcomo.experiments.report import cells
 from ppcomo.experiments.report.plots import plots_of
-from ppcomo.experiments.report.sections import Section, sections_of
+from ppcomo.experiments.report.sections import CONFIDENCE, Row, Section, sections_of
 from ppcomo.experiments.runs import Run
+from ppcomo.experiments.variants import PLAIN, architecture
 from ppcomo.utils.errors import UserError, suggest
-from ppcomo.utils.files import write_text, write_whole
+from ppcomo.utils.files import write_text
 from ppcomo.utils.pages import write_page
 from ppcomo.utils.tables import markdown_table, write_csv
 
 log = logging.getLogger(__name__)
+LEGEND = (
+    "Top-1 is the last epoch's accuracy on the evaluation data: the mean ± the standard deviation "
+    "over seeds. Gain is the difference from the variant that its heading names, trained the same "
+    f"way on the same seeds; its {CONFIDENCE:.0%} interval is Student's and needs two seeds. "
+    "GFLOPs are twice the multiply-adds for one image. Images/s is the median over training epochs."
+)
 
 
 def write_report(runs: Sequence[Run], folder: Path, title: str, baseline: str = PLAIN) -> str:
     """Write report.md, results.csv, report.html and plots/. Returns the tables as Markdown."""
-    runs = _scored(runs)
+    if not (runs := list(filter(_is_scored, runs))):
+        raise UserError("nothing to report: none of these runs is finished and evaluated")
     if baseline not in (variants := [PLAIN, *(architecture(run.config) for run in runs)]):
         raise UserError(f"no run is of the variant {baseline}. {suggest(baseline, variants)}")
-    sections = [(section, plots_of(section)) for section in sections_of(runs, baseline)]
+    plots = {section: plots_of(section) for section in sections_of(runs, baseline)}
     (folder / "plots").mkdir(parents=True, exist_ok=True)
-    blocks = [f"# {_escaped(title)}", cells.LEGEND]
-    for number, (section, plots) in enumerate(sections, start=1):
+    blocks = [f"# {_escaped(title)}", LEGEND]
+    for number, section in enumerate(plots, start=1):
         blocks.append(_markdown(section))
-        for plot in plots:
-            name = f"plots/{number}-{plot.name}.svg"
-            with write_whole(folder / name) as file:
-                file.write(plot.svg)
+        for plot in plots[section]:
+            write_text(folder / (name := f"plots/{number}-{plot.name}.svg"), plot.svg.decode())
             blocks.append(f"![{plot.caption}]({name})")
     write_text(folder / "report.md", "\n\n".join(blocks) + "\n")
 
-    records = [cells.record(section, row) for section, _ in sections for row in section.rows]
+    records = [_record(section, row) for section in plots for row in section.rows]
     write_csv(folder / "results.csv", list(records[0]), [list(it.values()) for it in records])
 
-    template = Path(__file__).with_name("page.html")
-    write_page(folder / "report.html", template, title=title, sections=sections, tables=cells)
-    log.info("The report is in %s, beside report.md and results.csv", folder / "report.html")
-    return "\n\n".join(_markdown(section) for section, _ in sections)
+    page, template = folder / "report.html", Path(__file__).with_name("page.html")
+    write_page(page, template, title=title, sections=plots.items(), legend=LEGEND, cells=_cells)
+    log.info("The report is in %s, beside report.md and results.csv", page)
+    return "\n\n".join(map(_markdown, plots))
 
 
-def _scored(runs: Sequence[Run]) -> list[Run]:
-    scored = []
-    for run in runs:
-        if not run.finished:
-            done, epochs = len(run.metrics), run.config.Global.epochs
-            log.warning("Leaving out %s: it has done %d of %d epochs", run.folder, done, epochs)
-        elif run.metrics[-1].get("eval_top1") is None:
-            log.warning("Leaving out %s: its last epoch was not evaluated", run.folder)
-        elif run.scored_its_training_images:
-            log.warning("Leaving out %s: it was trained on its held-out images", run.folder)
-        else:
-            scored.append(run)
-    if not scored:
-        raise UserError("nothing to report: none of these runs is finished and evaluated")
-    return scored
+def _is_scored(run: Run) -> bool:
+    if not run.finished:
+        reason = f"it has done {len(run.metrics)} of {run.config.Global.epochs} epochs"
+    elif run.metrics[-1].get("eval_top1") is None:
+        reason = "its last epoch was not evaluated"
+    elif run.scored_its_training_images:
+        reason = "it was trained on its held-out images"
+    else:
+        return True
+    log.warning("Leaving out %s: %s", run.folder, reason)
+    return False
+
+
+def _cells(section: Section, row: Row) -> dict[str, str]:
+    """A line of the table, rounded for reading, by its column's heading."""
+    top1, gain, cost = row.top1, row.gain, row.cost
+    pairs = f" ({len(gain.values)} paired)" if gain and len(gain.values) < len(row.runs) else ""
+    interval = " to ".join(f"{end:+.2f}" for end in (gain and gain.interval) or ())
+    paper = "paper (%)" if section.comparable else "paper (not comparable)"
+    return {
+        "network": row.network,
+        "variant": row.variant,
+        "seeds": f"{len(row.runs)}{pairs}",
+        "top-1 (%)": f"{top1.mean:.2f}" + (f" ± {top1.deviation:.2f}" if top1.interval else ""),
+        f"gain on {section.baseline}": f"{gain.mean:+.2f}" if gain else "-",
+        f"{CONFIDENCE:.0%} interval": interval or "-",
+        paper: f"{row.published:.2f}" if row.published else "-",
+        "parameters": f"{cost.parameters:,}" if cost else "-",
+        "GFLOPs": f"{cost.flops / 1e9:.{3 if cost.flops >= 1e8 else 4}f}" if cost else "-",
+        "images/s": f"{row.images_per_second:,.0f}",
+    }
+
+
+def _record(section: Section, row: Row) -> dict[str, object]:
+    """A line of results.csv."""
+    gain, cost = row.gain, row.cost
+    low, high = (gain and gain.interval) or (None, None)
+    fields = {
+        "dataset": section.title,
+        "network": row.network,
+        "variant": row.variant,
+        "model": row.config.Arch.name,
+        "seeds": len(row.runs),
+        "top1": row.top1.mean,
+        "top1_deviation": row.top1.deviation,
+        "paired_seeds": len(gain.values) if gain else 0,
+        "gain": gain and gain.mean,
+        "gain_low": low,
+        "gain_high": high,
+        "paper_top1": row.published,
+        "comparable": section.comparable,
+        "parameters": cost and cost.parameters,
+        "gflops": cost and cost.flops / 1e9,
+        "images_per_second": row.images_per_second,
+        "settings": "; ".join([*section.departures, *section.distinctions]),
+        "runs": "; ".join(str(run.folder) for run in row.runs.values()),
+    }
+    return {key: round(it, 6) if isinstance(it, float) else it for key, it in fields.items()}
 
 
 def _markdown(section: Section) -> str:
-    rows = [[_escaped(cell) for cell in cells.cells(row)] for row in section.rows]
-    table = markdown_table(cells.header(section), rows, left=2)
-    notes = " ".join(map(_escaped, cells.notes(section)))
+    lines = [_cells(section, row) for row in section.rows]
+    table = markdown_table(list(lines[0]), [list(map(_escaped, it.values())) for it in lines], 2)
+    notes = " ".join(map(_escaped, section.notes))
     return "\n\n".join(filter(None, [f"## {_escaped(section.title)}", notes, table]))
 
 

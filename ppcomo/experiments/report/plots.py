@@ -4,8 +4,8 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import mean
+from typing import NamedTuple
 
 from matplotlib import ticker
 from matplotlib.axis import Axis
@@ -14,12 +14,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
-from ppcomo.experiments.report.rows import CONFIDENCE, Row
-from ppcomo.experiments.report.sections import Section
+from ppcomo.experiments.report.sections import CONFIDENCE, Row, Section
 from ppcomo.utils.pages.charts import chart_style, to_svg
 from ppcomo.utils.pages.fonts import legible
 
 WIDTH = 9
+CAPTIONS = {
+    "size": "Accuracy against parameters (Fig. 1b).",
+    "variants": "The variants of each network (Fig. 8). Small dots are single seeds.",
+    "accuracy": "Training and test accuracy, averaged over seeds (Fig. 5).",
+    "loss": "Training and test loss.",
+}
 FIXED_COLOURS = {"plain": "#555555", "COMO": "#d55e00"}
 OTHER_COLOURS = (
     *("#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255"),
@@ -28,8 +33,7 @@ OTHER_COLOURS = (
 _LABEL_PLACES = [(x, y) for y in (0, 9, -9, 18, -18, 28, -28) for x in (9, -9)]
 
 
-@dataclass(frozen=True)
-class Plot:
+class Plot(NamedTuple):
     name: str
     caption: str
     svg: bytes
@@ -40,21 +44,13 @@ def plots_of(section: Section) -> list[Plot]:
     others = [variant for variant in variants if variant not in FIXED_COLOURS]
     colours = FIXED_COLOURS | dict(zip(others, itertools.cycle(OTHER_COLOURS)))
     with chart_style([*section.by_network(), *variants, section.baseline]):
-        figures = [
-            ("size", "Accuracy against parameters (Fig. 1b).", _size(section, colours)),
-            (
-                "variants",
-                "The variants of each network (Fig. 8). Small dots are single seeds.",
-                _variants(section, colours),
-            ),
-            (
-                "accuracy",
-                "Training and test accuracy, averaged over seeds (Fig. 5).",
-                _curves(section, colours, "top1", "top-1 (%)", 100),
-            ),
-            ("loss", "Training and test loss.", _curves(section, colours, "loss", "loss", 1)),
-        ]
-        return [Plot(name, caption, to_svg(figure)) for name, caption, figure in figures if figure]
+        figures = {
+            "size": _size(section, colours),
+            "variants": _variants(section, colours),
+            "accuracy": _curves(section, colours, "top1", "top-1 (%)", 100),
+            "loss": _curves(section, colours, "loss", "loss", 1),
+        }
+        return [Plot(name, CAPTIONS[name], to_svg(it)) for name, it in figures.items() if it]
 
 
 def _legend(figure: Figure, rows: Sequence[Row], colours: dict[str, str], *more: Line2D) -> None:

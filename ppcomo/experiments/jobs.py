@@ -1,4 +1,4 @@
-"""Each config's place among the runs that all experiments share, and how far it has come."""
+"""A job is a config with its folder among the runs that all experiments share."""
 
 import hashlib
 import json
@@ -12,15 +12,15 @@ from ppcomo.config import Config
 from ppcomo.data.splits import Splitter
 from ppcomo.engine.code import changed_files, code_of
 from ppcomo.engine.inputs import Fingerprints
-from ppcomo.experiments.identity import defining_settings
-from ppcomo.experiments.naming import variant
+from ppcomo.experiments.published import cost_of
 from ppcomo.experiments.runs import Run
+from ppcomo.experiments.variants import dataset, defining_settings, variant
 from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Data:
     """What is known of a config's data without downloading any."""
 
@@ -43,27 +43,25 @@ class Data:
         return cls(Fingerprints.of(splits), len(splits.train))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     config: Config
     data: Data
 
-    @property
-    def dataset(self) -> str:
-        return self.config.split("Train").dataset.name
+    def __str__(self) -> str:
+        it = self.config
+        return f"{it.Arch.name} ({variant(it)}), {dataset(it)}, seed {it.Global.seed}"
 
     @cached_property
-    def label(self) -> str:
-        config = self.config
-        return f"{config.Arch.name} ({variant(config)}), {self.dataset}, seed {config.Global.seed}"
+    def flops(self) -> int:
+        return cost.flops if (cost := cost_of(self.config)) else 0
 
     def run(self) -> Run | None:
         """What its folder holds now."""
-        folder = self.config.output_dir
-        return _readable(folder) if (folder / "config.yaml").exists() else None
+        return _readable(self.config.output_dir)
 
-    def is_finished(self) -> bool:
-        return bool((run := self.run()) and run.finished)
+    def finished_run(self) -> Run | None:
+        return run if (run := self.run()) and run.finished else None
 
     def epochs_left(self) -> int:
         run, epochs = self.run(), self.config.Global.epochs
@@ -78,43 +76,40 @@ def plan(configs: Iterable[Config], pool: Path) -> list[Job]:
         if (key := _data_key(config)) not in known_data:
             known_data[key] = Data.of(config)
         folder = _folder(config, known_data[key], pool)
-        placed = config.updated({"Global.output_dir": str(folder)})
-        jobs.setdefault(folder, Job(placed, known_data[key]))
+        jobs.setdefault(folder, Job(config.updated({"Global.output_dir": folder}), known_data[key]))
     return list(jobs.values())
 
 
+def with_data_at_hand(jobs: list[Job], experiment: str) -> list[Job]:
+    missing = {dataset(job.config): job.data.missing for job in jobs if job.data.missing}
+    for name, reason in missing.items():
+        log.warning("Leaving out %s, which is not at hand: %s", name, reason)
+    if not (jobs := [job for job in jobs if not job.data.missing]):
+        raise UserError(
+            f"none of the data sets of {experiment} is at hand. Set Global.data_dir, or add "
+            "-o skip_missing_data=false to download them."
+        )
+    return jobs
+
+
 def _data_key(config: Config) -> str:
+    """Configs that agree on this have the same images, however they transform and batch them."""
     handling = {"transform_ops", "batch_transform_ops"}
-    sources = [
-        (split.dataset.name, split.dataset.model_dump(exclude=handling))
-        for _, split in config.DataLoader
-        if split
-    ]
-    splitting = {
-        "data_dir",
-        "eval_during_train",
-        "early_stop_patience",
-        "image_column",
-        "label_column",
-    }
-    return repr([config.Global.model_dump(include=splitting), sources])
+    sources = [split.dataset for _, split in config.DataLoader if split]
+    loaders = [(it.name, it.model_dump(exclude=handling)) for it in sources]
+    return repr(vars(config.data_settings()) | {"loaders": loaders, "class_num": None})
 
 
 def _folder(config: Config, data: Data, pool: Path) -> Path:
-    settings = defining_settings(config)
-    home = pool / config.split("Train").dataset.name / config.Arch.name
-    stem = f"seed{config.Global.seed}"
+    home, stem = pool / dataset(config) / config.Arch.name, f"seed{config.Global.seed}"
     place = data.fingerprints.pictures if data.fingerprints else str(config.Global.data_dir)
-    facts = json.dumps([settings, place, sorted(code_of(config).values())], sort_keys=True)
-    digest = hashlib.sha256(facts.encode()).hexdigest()
+    facts = [defining_settings(config), place, sorted(code_of(config).values())]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
     if (own := home / f"{stem}-{digest[:8]}").exists():
         return own
     # The digest differs for a run begun before its data was downloaded, or by an older ppcomo.
-    for path in sorted(home.glob(f"{stem}-*/config.yaml")):
-        run = _readable(path.parent)
-        if run and _is_run_of(run, config, data):
-            return run.folder
-    return own
+    runs = filter(None, map(_readable, sorted(home.glob(f"{stem}-*"))))
+    return next((run.folder for run in runs if _is_run_of(run, config, data)), own)
 
 
 def _is_run_of(run: Run, config: Config, data: Data) -> bool:
@@ -130,7 +125,7 @@ def _is_run_of(run: Run, config: Config, data: Data) -> bool:
 def _readable(folder: Path) -> Run | None:
     """A damaged run counts as not begun: training then mends it, or says why it can't."""
     try:
-        return Run.read(folder)
+        return Run.read(folder) if (folder / "config.yaml").exists() else None
     except UserError as error:
         log.debug("Passing over %s: %s", folder, error)
         return None
