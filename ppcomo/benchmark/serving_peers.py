@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ppcomo.deploy.libraries import onnxruntime, openvino
+from ppcomo.deploy.runtimes import onnxruntime, openvino
 
 Work = Callable[[], object]
 

@@ -1,27 +1,29 @@
-"""`ppcomo export_model`: write, check, and only then publish."""
+"""`ppcomo export_model`: write, check in the real runtime, and only then publish."""
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ppcomo.config import Config
-from ppcomo.data.batches import Batches
+from ppcomo.data.batches import Batch, Batches
 from ppcomo.data.classes import class_count
-from ppcomo.deploy.checkpoints import classifier_of, noise, prediction_transforms
-from ppcomo.deploy.checks import check_accuracy, check_answers
-from ppcomo.deploy.classifier import preprocess
-from ppcomo.deploy.folder import Export, publishing
-from ppcomo.deploy.libraries import require_extra
-from ppcomo.deploy.manifest import Format, Manifest, Precision
-from ppcomo.deploy.predictor import Predictor
+from ppcomo.deploy.folder import Export, ExportFolder, Format, Manifest, Precision
+from ppcomo.deploy.inference import manifest_of, noise
+from ppcomo.deploy.predictor import Network, Predictor
+from ppcomo.deploy.runtimes import load_runtime, require_extra
+from ppcomo.engine.evaluation import evaluate
 from ppcomo.engine.inputs import evaluation_batches, report_skipped
 from ppcomo.engine.trained import Trained
 from ppcomo.models import WrongBackend
 from ppcomo.models.agreement import check_agreement
-from ppcomo.utils.errors import UserError
+from ppcomo.process import thread_count
+from ppcomo.utils.arrays import log_softmax
+from ppcomo.utils.errors import RunError, UserError
 from ppcomo.utils.frameworks import is_installed
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,14 @@ _AS_REFERENCE = {
     "AMP.use_amp": False,
 }
 """However the weights were trained, they are exported from Paddle and judged in fp32."""
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.25, "int8": 0.5}
+"""The last two only tell broken from rounded; the top-1 loss is what judges them."""
+_FLOOR = 1e-30
+
+
+class FailedCheck(RunError):
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"the export failed its check, so nothing was published: {finding}")
 
 
 def export(
@@ -44,63 +54,42 @@ def export(
         require_extra("onnx", "openvino")
     elif precision == "int8":
         raise UserError("int8 is for ONNX only; add --format onnx")
-    trained = _trained(config)
-    if config.Global.backend == "torch" and is_installed("torch"):
-        with suppress(WrongBackend):
-            _check_twin(trained, config)
+    trained = _reference(config)
     config, folder = trained.config, config.Global.save_inference_dir
-    manifest, reference = _manifest(trained, model_format, precision), trained.backend.predict
+    asked = {"format": model_format, "precision": precision}
+    manifest = manifest_of(trained).model_copy(update=asked)
     if precision != "fp32":
         config = _preprocessing_as(manifest, config)
         evaluation = evaluation_batches(config, trained.scored_images())
 
-    from ppcomo.deploy.writing import reduce_precision, write_model
-
     log.info("Exporting %s as %s in %s", manifest.network, model_format, precision)
-    with publishing(folder, model_format) as draft:
+    with ExportFolder(folder).publishing(model_format) as draft:
         write_model(trained.backend.model, manifest, draft)
-        images = preprocess(manifest.transforms, noise(config, 5))
+        reference, images = trained.backend.predict, noise(trained.config, 5)
         found = {"difference": check_answers(Export.open(draft), reference, images)}
         if precision != "fp32":
             reduce_precision(manifest, draft, _calibration(config, trained))
-            served = Predictor(draft)
-            if served.precision != precision:
-                raise UserError("a bf16 export can only be checked on a processor with bfloat16")
-            found = check_accuracy(served.run, reference, evaluation, config, precision, max_loss)
-            del served  # Windows won't move a file that a runtime holds.
+            # The predictor must not outlive this call: Windows won't move a file that it holds.
+            found = check_accuracy(Predictor(draft), reference, evaluation, config, max_loss)
     log.info("Checked against the trained model, and published in %s", folder)
-    return {"folder": str(folder), "format": model_format, "precision": precision, **found}
+    return {"folder": str(folder), **asked, **found}
 
 
-def _trained(config: Config) -> Trained:
+def _reference(config: Config) -> Trained:
     try:
-        return Trained.of(config.updated(_AS_REFERENCE))
+        trained = Trained.of(config.updated(_AS_REFERENCE))
     except WrongBackend:
         raise UserError(
             f"{config.Arch.name} is a PyTorch module, and exports are made from Paddle. Register "
             "it as a blueprint or a Paddle layer."
         ) from None
-
-
-def _check_twin(trained: Trained, config: Config) -> None:
-    """The PyTorch network is what was trained, and its source may have been edited."""
-    twin = Trained.of(config.updated(_AS_REFERENCE | {"Global.backend": "torch"})).backend
-    images = preprocess(prediction_transforms(trained.config), noise(trained.config, 2))
-    check_agreement(trained.backend.model, twin.model, np.ascontiguousarray(images))
-
-
-def _manifest(trained: Trained, model_format: Format, precision: Precision) -> Manifest:
-    classifier = classifier_of(trained)
-    return Manifest.model_construct(
-        network=trained.config.Arch.name,
-        format=model_format,
-        precision=precision,
-        image_shape=classifier.image_shape,
-        class_num=classifier.class_num,
-        transforms=classifier.transforms,
-        class_names=classifier.class_names,
-        pixel_levels=classifier.decoding.levels,
-    )
+    if config.Global.backend == "torch" and is_installed("torch"):
+        # The PyTorch network is what was trained, and its source may have been edited.
+        with suppress(WrongBackend):
+            twin = Trained.of(config.updated(_AS_REFERENCE | {"Global.backend": "torch"}))
+            images = np.ascontiguousarray(noise(trained.config, 2))
+            check_agreement(trained.backend.model, twin.backend.model, images)
+    return trained
 
 
 def _preprocessing_as(manifest: Manifest, config: Config) -> Config:
@@ -128,3 +117,95 @@ def _calibration(config: Config, trained: Trained) -> Iterator[np.ndarray]:
     with closing(batches.epoch()) as stream:
         yield from (batch.images for batch in stream if len(batch))
     report_skipped(batches)
+
+
+def write_model(model: Any, manifest: Manifest, folder: Path) -> None:
+    """Write a folded fp32 copy of a Paddle model into an empty folder."""
+    from ppcomo.arch.folding import fold_batch_norms
+    from ppcomo.deploy.paddle_format import add_paddle2_graph, write_paddle
+
+    folded = copy.deepcopy(model)
+    folded.eval()
+    fold_batch_norms(folded)
+    if manifest.format == "paddle":
+        write_paddle(folded, manifest.image_shape, folder)
+        add_paddle2_graph(folded, manifest.image_shape, folder)
+    else:
+        from ppcomo.deploy.onnx_format import to_onnx
+
+        graph = to_onnx(folded, manifest.image_shape, manifest.class_num)
+        (folder / "inference.onnx").write_bytes(graph.SerializeToString())
+    manifest.model_copy(update={"precision": "fp32"}).write(folder)
+
+
+def reduce_precision(manifest: Manifest, folder: Path, calibration: Iterable[np.ndarray]) -> None:
+    """Bring the fp32 export in `folder` to the manifest's precision.
+
+    bf16 is a note for the runtime, so that those files also serve a processor without it.
+    """
+    if manifest.precision == "int8":
+        from ppcomo.deploy.quantisation import quantise
+
+        quantise(folder / "inference.onnx", calibration)
+    manifest.write(folder)
+
+
+def difference(probabilities: np.ndarray, logits: np.ndarray) -> float:
+    """The largest difference in log-probability, as a share of the largest logit.
+
+    Probabilities themselves would hide an error in every class but the likeliest.
+    """
+    if probabilities.shape != logits.shape:
+        return float("inf")
+    wanted = np.maximum(log_softmax(logits), np.log(_FLOOR))
+    gap = np.abs(np.log(np.maximum(probabilities, _FLOOR)) - wanted).max()
+    return float(gap / max(np.abs(logits).max(), 1))
+
+
+def check_answers(export: Export, trained: Network, images: np.ndarray) -> float:
+    """Compare each fp32 graph on the first image alone, and on all. `trained` returns logits."""
+    logits = trained(images)
+    if not np.isfinite(logits).all():
+        raise FailedCheck("the trained model's own outputs hold NaN or infinity")
+    gaps = []
+    for model in export.models:
+        run = load_runtime([model], "fp32", thread_count())
+        gaps += [_within("fp32", difference(run(images[:n]), logits[:n])) for n in (1, None)]
+    return max(gaps)
+
+
+def check_accuracy(
+    export: Predictor, trained: Network, batches: Batches, config: Config, max_loss: float
+) -> dict[str, float]:
+    """Score both on the evaluation data. `max_loss` is in points of top-1 accuracy."""
+    if (precision := export.precision) != export.manifest.precision:
+        raise UserError("a bf16 export can only be checked on a processor with bfloat16")
+    hits, gaps = [], []
+
+    def compare(batch: Batch, logits: np.ndarray) -> None:
+        probabilities = export.run(batch.images)
+        hits.append(int((probabilities.argmax(axis=1) == batch.labels).sum()))
+        gaps.append(_within(precision, difference(probabilities, logits)))
+
+    metrics = evaluate(trained, batches, config, compare)
+    lost, count = metrics.hits[1] - sum(hits), metrics.images
+    before, after, loss = metrics.hits[1] / count, sum(hits) / count, 100 * lost / count
+    finding = (
+        f"{precision} scores {after:.2%} top-1 on {count:,} images, against the trained model's "
+        f"{before:.2%}: a loss of {loss:.2f} points"
+    )
+    # In a small test set one image is many points, and any rounding may tip one.
+    if loss > max_loss and lost > 1:
+        raise FailedCheck(f"{finding}. --max-loss allows {max_loss:g}.")
+    log.info("%s", finding)
+    scores = {"top1": after, "trained_top1": before, "top1_loss_points": loss, "images": count}
+    return {"difference": max(gaps), **scores}
+
+
+def _within(precision: Precision, gap: float) -> float:
+    if not gap <= (limit := TOLERANCES[precision]):
+        raise FailedCheck(
+            f"in {precision} its outputs differ from the trained model's by {gap:.1e} of the "
+            f"largest logit (allowed: {limit:.0e})"
+        )
+    return gap

@@ -19,8 +19,8 @@ from paddle import Tensor, nn
 from ppcomo.arch import layers
 from ppcomo.arch.como import COMO
 from ppcomo.arch.edits import why_hooked, why_unknown
-from ppcomo.deploy.libraries import require_extra
 from ppcomo.deploy.paddle_format import write_paddle
+from ppcomo.deploy.runtimes import require_extra
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.version import __version__
 

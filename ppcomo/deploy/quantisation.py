@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ppcomo.deploy.libraries import openvino
+from ppcomo.deploy.runtimes import openvino
 from ppcomo.utils.errors import UserError
 
 _SAMPLE_PER_IMAGE = 512
@@ -61,19 +61,14 @@ def quantise(path: Path, batches: Iterable[np.ndarray]) -> None:
         # Rounding commutes with max pooling, which is faster on bytes.
         if node.op_type == "MaxPool" and node.output[0] in ranges:
             ranges.setdefault(node.input[0], ranges[node.output[0]])
-    filters = {conv.input[1] for conv in convs}
+    ranges |= {name: _round_filters(weights[name]) for name in {conv.input[1] for conv in convs}}
 
-    nodes, done = [], set()
+    nodes, waiting = [], dict(ranges)
     for node in graph.node:
         for index, name in enumerate(node.input):
-            if name in ranges or name in filters:
-                if name not in done:
-                    done.add(name)
-                    nodes += (
-                        _rounded_input(graph, name, *ranges[name])
-                        if name in ranges
-                        else _rounded_filters(graph, weights[name])
-                    )
+            if name in waiting:
+                nodes += _qdq_nodes(graph, name, *waiting.pop(name))
+            if name in ranges:
                 node.input[index] = f"{name}.rounded"
         nodes.append(node)
     graph.ClearField("node")
@@ -110,26 +105,23 @@ def _calibrate(
     return seen
 
 
-def _store(graph: onnx.GraphProto, name: str, scale: np.ndarray, zero: np.ndarray) -> list[str]:
-    names = [f"{name}.scale", f"{name}.zero"]
-    graph.initializer.extend(map(numpy_helper.from_array, (scale, zero), names))
-    return names
+def _round_filters(tensor: onnx.TensorProto) -> tuple[np.ndarray, np.ndarray]:
+    """Turn a convolution's weights into bytes, and return each filter's scale and zero."""
+    filters = numpy_helper.to_array(tensor)
+    largest = np.abs(filters).max(axis=(1, 2, 3), keepdims=True)
+    scales = np.maximum(largest / 127, 1e-12).astype(np.float32)
+    tensor.CopyFrom(numpy_helper.from_array(np.rint(filters / scales).astype(np.int8), tensor.name))
+    return scales.ravel(), np.zeros(len(filters), np.int8)
 
 
-def _rounded_input(
+def _qdq_nodes(
     graph: onnx.GraphProto, name: str, scale: np.ndarray, zero: np.ndarray
 ) -> list[onnx.NodeProto]:
-    steps = _store(graph, name, scale, zero)
+    steps = [f"{name}.scale", f"{name}.zero"]
+    graph.initializer.extend(map(numpy_helper.from_array, (scale, zero), steps))
+    if scale.ndim:  # Filters, which are bytes already.
+        return [helper.make_node("DequantizeLinear", [name, *steps], [f"{name}.rounded"], axis=0)]
     return [
         helper.make_node("QuantizeLinear", [name, *steps], [f"{name}.bytes"]),
         helper.make_node("DequantizeLinear", [f"{name}.bytes", *steps], [f"{name}.rounded"]),
     ]
-
-
-def _rounded_filters(graph: onnx.GraphProto, tensor: onnx.TensorProto) -> list[onnx.NodeProto]:
-    name, filters = tensor.name, numpy_helper.to_array(tensor)
-    largest = np.abs(filters).max(axis=(1, 2, 3), keepdims=True)
-    scales = np.maximum(largest / 127, 1e-12).astype(np.float32)
-    tensor.CopyFrom(numpy_helper.from_array(np.rint(filters / scales).astype(np.int8), name))
-    steps = _store(graph, name, scales.ravel(), np.zeros(len(filters), np.int8))
-    return [helper.make_node("DequantizeLinear", [name, *steps], [f"{name}.rounded"], axis=0)]

@@ -12,8 +12,7 @@ from ppcomo.config import Config
 from ppcomo.data.images import Decoding, read_image
 from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import Transform, apply_transforms
-from ppcomo.deploy.checkpoints import prediction_transforms
-from ppcomo.deploy.listing import images_at
+from ppcomo.deploy.inference import images_at, prediction_transforms
 from ppcomo.engine.trained import as_trained, scored_images
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.prefetch import prefetch_map

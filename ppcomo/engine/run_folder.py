@@ -8,59 +8,41 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ppcomo.utils.errors import RunError, UserError
 from ppcomo.utils.files import write_text
+from ppcomo.utils.staging import StagedFolder
 from ppcomo.weights.checkpoint import SUFFIXES, Checkpoint
 
 log = logging.getLogger(__name__)
+_OF_NO_RUN = {".lock", "train.log"}
 
 
-class RunFolder:
-    """A save is written to `.saving/`, which is then renamed `.saved/` and emptied into the run.
-
-    That rename is the moment at which the save counts. After a crash the next owner discards
-    `.saving/` and finishes emptying `.saved/`.
-    """
+class RunFolder(StagedFolder):
+    """`keep_epochs` is how many of the numbered checkpoints stay; 0 keeps all."""
 
     def __init__(self, path: Path, keep_epochs: int) -> None:
-        self.path = path
+        super().__init__(path, lock=".lock", draft=".saving", ready=".saved")
         self._keep_epochs = keep_epochs
-        self._saving, self._saved = path / ".saving", path / ".saved"
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._last_save: Future[None] | None = None
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", blocking=False)
-        is_new = not os.path.lexists(self.path)
+        is_new, is_ours = not os.path.lexists(self.path), False
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UserError(
-                f"another process is training in {self.path}; wait for it, or choose another "
-                "Global.output_dir"
-            ) from None
-        except OSError as error:
-            raise UserError(f"cannot use Global.output_dir {self.path}: {error.strerror}") from None
-        try:
-            if (self.path / "config.yaml").exists() and not (self.path / "train.log").exists():
-                raise UserError(
-                    f"{self.path} has a config.yaml that the run's own would replace; "
-                    "choose another Global.output_dir"
-                )
-            shutil.rmtree(self._saving, ignore_errors=True)
-            self._publish()
-            yield
+            with self.locked("training in", "Global.output_dir"), self._writer:
+                is_ours = True
+                if (self.path / "config.yaml").exists() and not (self.path / "train.log").exists():
+                    raise UserError(
+                        f"{self.path} has a config.yaml that the run's own would replace; "
+                        "choose another Global.output_dir"
+                    )
+                self.recover()
+                yield
         finally:
-            self._writer.shutdown()
-            lock.release()
-            if is_new and {file.name for file in self.path.iterdir()} <= {".lock", "train.log"}:
-                shutil.rmtree(
-                    self.path, ignore_errors=True
-                )  # The run was refused, and never began.
+            # A run that was refused before it began leaves no folder.
+            if is_new and is_ours and {it.name for it in self.path.iterdir()} <= _OF_NO_RUN:
+                shutil.rmtree(self.path, ignore_errors=True)
 
     def newest(self) -> Checkpoint | None:
         """`latest` or, if that was damaged from outside, the whole set that got furthest."""
@@ -100,28 +82,22 @@ class RunFolder:
         self, checkpoint: Checkpoint, names: Sequence[str], texts: Mapping[str, str]
     ) -> None:
         try:
-            self._saving.mkdir()
-            for name in names:
-                checkpoint.write(self._saving / name)
-            for name, text in texts.items():
-                write_text(self._saving / name, text)
-            self._saving.rename(self._saved)
+            with self.staged() as draft:
+                for name in names:
+                    checkpoint.write(draft / name)
+                for name, text in texts.items():
+                    write_text(draft / name, text)
         except OSError as error:
-            shutil.rmtree(self._saving, ignore_errors=True)
             raise RunError(
                 f"cannot save in {self.path}: {error.strerror}. The last checkpoint is whole, "
                 "and the same command carries on from it."
             ) from None
-        self._publish()
 
-    def _publish(self) -> None:
-        if self._saved.exists():
-            for file in sorted(self._saved.iterdir()):
-                file.replace(self.path / file.name)
-            self._saved.rmdir()
-            for prefix in self._epoch_prefixes()[: -self._keep_epochs] if self._keep_epochs else ():
-                for file in _files(prefix):
-                    file.unlink()
+    def _move_in(self) -> None:
+        super()._move_in()
+        for prefix in self._epoch_prefixes()[: -self._keep_epochs] if self._keep_epochs else ():
+            for file in _files(prefix):
+                file.unlink()
 
     def _epoch_prefixes(self) -> list[Path]:
         numbers = {file.stem.removeprefix("epoch_") for file in self.path.glob("epoch_*.pd*")}

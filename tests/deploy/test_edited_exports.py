@@ -11,7 +11,7 @@ from test_exported_networks import noise, write
 
 from ppcomo import UserError
 from ppcomo.arch.folding import fold_batch_norms
-from ppcomo.deploy.checks import check_answers
+from ppcomo.deploy.exporting import check_answers
 from ppcomo.deploy.folder import Export
 
 FORMATS = ["paddle", pytest.param("onnx", marks=needs_paddle2onnx)]
@@ -76,6 +76,6 @@ def test_a_changed_part_is_exported(change, model_format, model, tmp_path):
 @pytest.mark.parametrize("name", EDITS)
 def test_without_paddle2onnx_an_edit_is_refused(name, model, monkeypatch, tmp_path):
     monkeypatch.setattr(*EDITS[name])
-    monkeypatch.setattr("ppcomo.deploy.libraries.is_installed", lambda it: it != "paddle2onnx")
+    monkeypatch.setattr("ppcomo.deploy.runtimes.is_installed", lambda it: it != "paddle2onnx")
     with pytest.raises(UserError, match=rf"{EDITS[name][1]} has been changed.*needs paddle2onnx"):
         write(model, 12, "onnx", tmp_path)

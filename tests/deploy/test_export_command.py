@@ -11,8 +11,10 @@ from filelock import FileLock
 from helpers import TINY
 
 import ppcomo
+from ppcomo.arch import folding
 from ppcomo.blueprints.registry import MODELS
-from ppcomo.deploy import exporting, writing
+from ppcomo.deploy import exporting
+from ppcomo.deploy.folder import ExportFolder
 from ppcomo.utils.frameworks import is_installed
 
 ONNX = ("--format", "onnx")
@@ -56,12 +58,12 @@ def test_a_strangers_file_is_never_overwritten(on_tiny, name):
 
 
 def test_a_wrong_export_fails_its_check_and_changes_nothing(on_tiny, earlier, monkeypatch):
-    def fold_badly(model, fold=writing.fold_batch_norms):
+    def fold_badly(model, fold=folding.fold_batch_norms):
         fold(model)
         model.stem[0].conv.bias.set_value(model.stem[0].conv.bias + 0.01)
 
     before = contents(earlier)
-    monkeypatch.setattr(writing, "fold_batch_norms", fold_badly)
+    monkeypatch.setattr(folding, "fold_batch_norms", fold_badly)
     result = on_tiny("export_model", *ONNX)
     assert result.status == 1
     assert "failed its check" in result.err
@@ -91,6 +93,34 @@ def test_a_crash_while_publishing_leaves_one_whole_export(on_tiny, earlier, monk
     assert predictor.predict(np.full((16, 16, 3), (200, 40, 40), np.uint8))[0]["class_ids"][0] == 2
     on_tiny("export_model", *ONNX).ok()
     assert len(contents(earlier)) == 5
+
+
+@pytest.mark.parametrize("steps", range(6))
+def test_what_a_crash_of_0_2_0_left_is_served_and_then_tidied(earlier, tiny_exports, steps):
+    """That release moved the model in, removed the earlier one, and moved the manifest last."""
+    ready = shutil.copytree(tiny_exports["onnx"], earlier / ".exported")
+    (ready / ".export.lock").unlink(missing_ok=True)
+    order = [
+        "inference.onnx",
+        "inference.json",
+        "inference.pdmodel",
+        "inference.pdiparams",
+        "ppcomo.json",
+    ]
+    for name in order[:steps]:
+        if (ready / name).exists():
+            (ready / name).replace(earlier / name)
+        else:
+            (earlier / name).unlink()
+    (earlier / ".exporting").mkdir()
+    (earlier / ".exporting/inference.json").write_text("half")
+    assert ppcomo.Predictor(earlier).manifest.format == "onnx"
+    with ExportFolder(earlier).publishing("onnx") as draft:
+        assert not contents(draft)
+    mine = dict.fromkeys(
+        ["inference.py", "inference.yml", str(Path("notes/inference.json"))], b"mine"
+    )
+    assert contents(earlier) == contents(tiny_exports["onnx"]) | mine
 
 
 def test_two_exports_cannot_share_a_folder(on_tiny, earlier):
@@ -123,7 +153,7 @@ def test_too_large_a_loss_is_not_published(on_tiny, earlier, monkeypatch):
 
     before = contents(earlier)
     monkeypatch.setattr(exporting, "_calibration", calibrate_on_grey)
-    monkeypatch.setattr("ppcomo.deploy.checks.TOLERANCES", {"fp32": 1e-4, "int8": np.inf})
+    monkeypatch.setattr(exporting, "TOLERANCES", {"fp32": 1e-4, "int8": np.inf})
     result = on_tiny("export_model", *ONNX, "--precision", "int8")
     assert result.status == 1
     assert "--max-loss allows 1" in result.err

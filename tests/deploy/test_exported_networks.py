@@ -11,12 +11,9 @@ from paddle import nn
 
 import ppcomo
 from ppcomo.arch.folding import fold_batch_norms
-from ppcomo.deploy.checks import difference
-from ppcomo.deploy.folder import Export
-from ppcomo.deploy.libraries import onnxruntime
-from ppcomo.deploy.manifest import Manifest
-from ppcomo.deploy.runtimes import load_runtime
-from ppcomo.deploy.writing import reduce_precision, write_model
+from ppcomo.deploy.exporting import difference, reduce_precision, write_model
+from ppcomo.deploy.folder import Export, Manifest
+from ppcomo.deploy.runtimes import load_runtime, onnxruntime
 
 NARROW = [
     ("VGG11_COMO", 32, {"splits": 3}),

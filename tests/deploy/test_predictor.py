@@ -16,7 +16,7 @@ from joblib import cpu_count
 from PIL import Image
 
 from ppcomo import Predictor, UserError
-from ppcomo.deploy.runtimes.base import Runtime
+from ppcomo.deploy.runtimes import Runtime
 from ppcomo.utils.frameworks import is_installed
 
 KEPT = Path(__file__).parent / "kept"
@@ -94,7 +94,7 @@ def test_a_stream_reads_only_a_little_ahead(predictor, pictures):
 def test_bf16_without_the_instructions_runs_in_fp32():
     class Plain(Runtime):
         name = "Plain"
-        __call__ = None
+        _compute = None
 
     assert Plain("bf16", 1, has_bf16=False).describe() == "Plain in fp32 on 1 thread"
 

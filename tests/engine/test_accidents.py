@@ -11,8 +11,11 @@ import time
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from helpers import ROOT, TINY, assert_same_arrays, read_metrics
 
+from ppcomo import UserError
+from ppcomo.engine.run_folder import RunFolder
 from ppcomo.weights.checkpoint import SUFFIXES, Checkpoint
 from ppcomo.weights.formats import read_pickle
 
@@ -120,6 +123,24 @@ def test_a_crash_between_any_two_renames_of_a_save(cli, folders, monkeypatch):
                 pass
         assert_equals_unbroken(cli, settings, f"run{survived}")
     assert survived == 11  # The folder, three sets of three files, and metrics.jsonl.
+
+
+def test_what_a_crash_of_0_2_0_left_is_finished_or_discarded():
+    left = {
+        "latest.pdopt": "new",
+        "latest.pdparams": "old",
+        ".saved/latest.pdparams": "new",
+        ".saving/latest.pdparams": "half",
+    }
+    for name, text in left.items():
+        Path("run", name).parent.mkdir(exist_ok=True)
+        Path("run", name).write_text(text)
+    with FileLock("run/.lock"), pytest.raises(UserError, match="another process is training"):
+        RunFolder(Path("run"), 0).owned().__enter__()
+    assert all(Path("run", name).exists() for name in left)
+    with RunFolder(Path("run"), 0).owned():
+        found = {it.name: it.read_text() for it in Path("run").iterdir() if it.name != ".lock"}
+    assert found == {"latest.pdopt": "new", "latest.pdparams": "new"}
 
 
 @pytest.mark.parametrize("failures", [3, pytest.param(50, marks=pytest.mark.full)])

@@ -16,10 +16,9 @@ from ppcomo.benchmark import serving_peers as peers
 from ppcomo.benchmark.timing import Request, interleave, rate
 from ppcomo.config import Config
 from ppcomo.config.layers import apply_overrides
-from ppcomo.deploy.folder import Export
-from ppcomo.deploy.libraries import require_extra
-from ppcomo.deploy.manifest import Manifest
+from ppcomo.deploy.folder import Export, Manifest
 from ppcomo.deploy.predictor import Predictor
+from ppcomo.deploy.runtimes import require_extra
 from ppcomo.models import build_model
 from ppcomo.process import thread_count
 from ppcomo.utils.errors import UserError, suggest
@@ -78,7 +77,7 @@ class _Exports:
         return np.random.default_rng(0).standard_normal(shape, np.float32)
 
     def folder(self, model_format: Any, precision: Any) -> Path:
-        from ppcomo.deploy.writing import reduce_precision, write_model
+        from ppcomo.deploy.exporting import reduce_precision, write_model
 
         if not (folder := self._scratch / f"{model_format}_{precision}").exists():
             folder.mkdir()
