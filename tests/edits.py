@@ -84,7 +84,7 @@ EDITS = {
     },
     "clip": (COMO, "forward", lambda self, x: MAXIMUM(self, x).clip(max=6)),
     "responses": (COMO, "responses", noisy_responses),
-    "all_splits": (COMO, "all_splits", activation_before_norm),
+    "conv_norm": (COMO, "conv_norm", activation_before_norm),
     "gates": (
         SqueezeExcite,
         "gates",

@@ -15,18 +15,30 @@ def words_in_code(text):
 
 
 def test_the_reference_has_every_section_component_and_key():
+    from ppcomo.blueprints.options import ACTIVATIONS, COMBINATIONS
+    from ppcomo.data import settings
     from ppcomo.data.transform import BATCH_TRANSFORMS
+    from ppcomo.metric import TopkAcc
     from ppcomo.optimizer.learning_rate import SCHEDULES
 
-    registries = [schema.TRANSFORMS, schema.OPTIMIZERS, schema.LOSSES, schema.METRICS]
+    registries = [
+        schema.TRANSFORMS,
+        schema.OPTIMIZERS,
+        schema.loss.LOSSES,
+        ACTIVATIONS,
+        COMBINATIONS,
+    ]
     components = {
         name: kind
         for registry in [*registries, SCHEDULES, BATCH_TRANSFORMS]
         for name, kind in registry.entries.items()
         if kind.__module__.startswith("ppcomo.")
-    }
+    } | {"TopkAcc": TopkAcc}
     sections = [
-        it for it in vars(schema).values() if isinstance(it, type) and issubclass(it, Settings)
+        it
+        for module in (schema, settings)
+        for it in vars(module).values()
+        if isinstance(it, type) and issubclass(it, Settings)
     ]
     keys = {key for kind in [*sections, *components.values()] for key in kind.model_fields}
     assert not (keys | components.keys()) - words_in_code(REFERENCE)

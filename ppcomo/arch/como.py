@@ -1,13 +1,13 @@
 """The operator: COMO(x) = max over i of BN_i(Conv_i(x)), element by element."""
 
-from functools import reduce
 from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.nn import functional as F
 
 from ppcomo.arch.layers import ConvNormAct
+from ppcomo.blueprints.activations import IDENTITY, RELU
+from ppcomo.blueprints.combinations import MAX, Combination
 from ppcomo.blueprints.parts import Size
 from ppcomo.utils.errors import UserError
 
@@ -17,8 +17,10 @@ class COMO(ConvNormAct):
 
     Batch norm treats every channel alone, so the splits are one convolution of
     `splits * out_channels` filters and one batch norm. The filters lie split after split
-    (within each group, if there are `groups`). `options` are those of `ConvNormAct`.
+    (within each group, if there are `groups`). `options` are those of `ConvNormAct`, but
+    there is no `activation` by default, and `relu=True` is short for ReLU.
 
+    `combine` is the element-wise maximum, unless you hand it another `Combination`.
     Edit it freely: the tuned kernels and the exports notice, and run what is written here.
     """
 
@@ -32,6 +34,7 @@ class COMO(ConvNormAct):
         batch_norm: bool = True,
         *,
         groups: int = 1,
+        combine: Combination = MAX,
         relu: bool = False,
         **options: Any,
     ) -> None:
@@ -39,22 +42,19 @@ class COMO(ConvNormAct):
             raise UserError(f"COMO needs at least one split, not {splits}")
         if out_channels % groups:
             raise UserError(f"{out_channels} channels don't divide into {groups} groups")
-        options.update(groups=groups, batch_norm=batch_norm, relu=relu)
+        options.setdefault("activation", RELU if relu else IDENTITY)
+        options.update(groups=groups, batch_norm=batch_norm)
         super().__init__(in_channels, splits * out_channels, kernel_size, stride, **options)
         self.out_channels = out_channels
         self.splits = splits
+        self.combine = combine
 
     def forward(self, x: Tensor) -> Tensor:
-        splits = self.responses(x)
-        y = reduce(paddle.maximum, splits)
-        return F.relu(y) if self.relu else y
-
-    def all_splits(self, x: Tensor) -> Tensor:
-        return self.bn(self.conv(x))
+        return self.activation(self.combine(self.responses(x), paddle), paddle)
 
     def responses(self, x: Tensor) -> list[Tensor]:
         """BN_i(Conv_i(x)) for each split i."""
-        wide = self.all_splits(x)
+        wide = self.conv_norm(x)
         if self.groups == 1:
             return paddle.split(wide, self.splits, axis=1)
         size = wide.shape[2:]

@@ -19,18 +19,15 @@ from paddle.nn import functional as F
 from ppcomo.arch import originals
 from ppcomo.arch.como import COMO
 from ppcomo.arch.layers import Block, ClassifierHead, Concat, ConvNormAct, NormAct, SqueezeExcite
+from ppcomo.blueprints.activations import Identity, ReLU
+from ppcomo.blueprints.combinations import Max
 
+_FUNCTIONS: dict[type, list[Any]] = {Max: [(paddle, "maximum")], ReLU: [(F, "relu")], Identity: []}
+"""The combinations and activations that we know, each with what it calls through `xp`."""
+_LAYERS = COMO, ConvNormAct, NormAct, Block, Concat, SqueezeExcite, ClassifierHead
 _ORIGINALS: dict[type, dict[str, Any]] = {
-    kind: dict(inspect.getmembers(original, inspect.isfunction))
-    for kind, original in {
-        COMO: originals.COMO,
-        ConvNormAct: originals.ConvNormAct,
-        NormAct: originals.NormAct,
-        Block: originals.Block,
-        Concat: originals.Concat,
-        SqueezeExcite: originals.SqueezeExcite,
-        ClassifierHead: originals.ClassifierHead,
-    }.items()
+    kind: dict(inspect.getmembers(getattr(originals, kind.__name__), inspect.isfunction))
+    for kind in (*_LAYERS, *_FUNCTIONS)
 }
 # Paddle's layers go by name, since `nn.ReLU` itself may have been assigned another class.
 _PADDLE_LAYERS = {
@@ -57,14 +54,14 @@ def why_unknown(layer: nn.Layer, methods: Iterable[str] = ()) -> str | None:
     """Why only running `layer.forward`, or its `methods`, can tell what it computes."""
     kind: type = type(layer)
     if not is_known(kind):
-        return f"{kind.__name__} is not one of ppcomo's layers"
+        return f"{kind.__name__} is not one of ppcomo's own"
     ours = _ORIGINALS.get(kind, {})
     for name in ("__call__", *(methods or ours or ["forward"])):
         method, original = getattr(kind, name, None), ours.get(name)
         same = _same_code(method, original) if original else _is_paddles_method(method, kind, name)
         if not same or name in vars(layer):
             return f"{kind.__name__}.{name} has been changed"
-        for module, function in _paddle_calls(method):
+        for module, function in _FUNCTIONS.get(kind) or _paddle_calls(method):
             if not _is_paddles(getattr(module, function), function):
                 return f"{module.__name__}.{function} has been changed"
     for name, usual in PARTS.get(kind, {}).items():
@@ -73,7 +70,8 @@ def why_unknown(layer: nn.Layer, methods: Iterable[str] = ()) -> str | None:
             return f"{kind.__name__}.{name} is a {type(part).__name__}"
         if reason := why_hooked(part) or why_unknown(part):
             return reason
-    return None
+    functions = (vars(layer).get(name) for name in ("activation", "combine") if not methods)
+    return next(filter(None, (why_unknown(it) for it in functions if it is not None)), None)
 
 
 def why_hooked(layer: nn.Layer) -> str | None:

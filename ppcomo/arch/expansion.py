@@ -15,6 +15,7 @@ from ppcomo.arch.dataflow import Call, evaluating, record_calls
 from ppcomo.arch.layers import ConvNormAct
 from ppcomo.arch.reductions import reduction_layers
 from ppcomo.arch.state import como_layers, get_weights, set_weights
+from ppcomo.blueprints.activations import IDENTITY
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.utils.arrays import relative_difference
 from ppcomo.utils.errors import UserError, suggest
@@ -123,7 +124,6 @@ def _como(site: _Site, splits: int) -> COMO:
         {"bn.weight": zeros + 1, "bn.bias": zeros} if norm else {"conv.bias": zeros}
     ) | weights
 
-    relu = bool(site.unit and site.unit.relu)
     como = COMO(
         conv._in_channels,
         channels,
@@ -131,7 +131,7 @@ def _como(site: _Site, splits: int) -> COMO:
         splits=splits,
         batch_norm=False,
         groups=conv._groups,
-        relu=relu,
+        activation=site.unit.activation if site.unit else IDENTITY,
     )
     como.conv = nn.Conv2D(
         *(conv._in_channels, splits * channels, kernel, conv._stride),

@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional as F
 
+from ppcomo.blueprints.activations import RELU, Activation, ReLU
 from ppcomo.blueprints.parts import Size, same_padding
 
 
@@ -19,8 +20,23 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, weight_attr=_uniform(inputs), bias_attr=_uniform(inputs))
 
 
-class ConvNormAct(nn.Layer):
-    """Convolution, batch norm, ReLU. Without batch norm it has a bias, unless `bias` is off."""
+class Act(nn.Layer):
+    """An activation on its own, and the base of the layers that have one."""
+
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    @property
+    def relu(self) -> bool:
+        return type(self.activation) is ReLU
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(x, paddle)
+
+
+class ConvNormAct(Act):
+    """Convolution, batch norm, activation. Without batch norm it has a bias, if `bias` is on."""
 
     def __init__(
         self,
@@ -33,9 +49,9 @@ class ConvNormAct(nn.Layer):
         groups: int = 1,
         batch_norm: bool = True,
         bias: bool = True,
-        relu: bool = True,
+        activation: Activation = RELU,
     ) -> None:
-        super().__init__()
+        super().__init__(activation)
         area = kernel_size**2 if isinstance(kernel_size, int) else kernel_size[0] * kernel_size[1]
         fan_in = in_channels // groups * area
         self.conv = nn.Conv2D(
@@ -50,36 +66,35 @@ class ConvNormAct(nn.Layer):
         )
         self.bn = nn.BatchNorm2D(out_channels) if batch_norm else nn.Identity()
         self.groups = groups
-        self.relu = relu
+
+    def conv_norm(self, x: Tensor) -> Tensor:
+        return self.bn(self.conv(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.bn(self.conv(x))
-        return F.relu(y) if self.relu else y
+        return self.activation(self.conv_norm(x), paddle)
 
 
-class NormAct(nn.Layer):
-    """Batch norm and ReLU, as they lead a pre-activation block."""
+class NormAct(Act):
+    """Batch norm and an activation, as they lead a pre-activation block."""
 
-    def __init__(self, channels: int) -> None:
-        super().__init__()
+    def __init__(self, channels: int, activation: Activation = RELU) -> None:
+        super().__init__(activation)
         self.bn = nn.BatchNorm2D(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.bn(x))
+        return self.activation(self.bn(x), paddle)
 
 
-class Block(nn.Layer):
+class Block(Act):
     """A residual block. It is handed its shortcut, so it knows nothing of COMO."""
 
-    def __init__(self, body: nn.Layer, shortcut: nn.Layer, relu: bool = True) -> None:
-        super().__init__()
+    def __init__(self, body: nn.Layer, shortcut: nn.Layer, activation: Activation = RELU) -> None:
+        super().__init__(activation)
         self.body = body
         self.shortcut = shortcut
-        self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.body(x) + self.shortcut(x)
-        return F.relu(y) if self.relu else y
+        return self.activation(self.body(x) + self.shortcut(x), paddle)
 
 
 class Concat(nn.Layer):
@@ -93,16 +108,16 @@ class Concat(nn.Layer):
         return paddle.concat([branch(x) for branch in self.branches], axis=1)
 
 
-class SqueezeExcite(nn.Layer):
+class SqueezeExcite(Act):
     """Squeeze and excitation: scales each channel by a gate computed from the channel means."""
 
-    def __init__(self, channels: int, hidden: int) -> None:
-        super().__init__()
+    def __init__(self, channels: int, hidden: int, activation: Activation = RELU) -> None:
+        super().__init__(activation)
         self.squeeze = _linear(channels, hidden)
         self.excite = _linear(hidden, channels)
 
     def gates(self, means: Tensor) -> Tensor:
-        return F.sigmoid(self.excite(F.relu(self.squeeze(means))))
+        return F.sigmoid(self.excite(self.activation(self.squeeze(means), paddle)))
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gates(F.adaptive_avg_pool2d(x, 1).flatten(1)).unsqueeze([2, 3])

@@ -1,7 +1,7 @@
 """The forward passes that the tuned kernels, batch norm folding and the ONNX writer implement.
 
 This code never runs. `edits.py` compares each layer's own methods with it, so to try an idea, edit
-`como.py` or `layers.py` and leave this file alone. Change it only together with those three.
+the layers and leave this file alone. Change it only together with those three.
 """
 
 from functools import reduce
@@ -12,17 +12,35 @@ from paddle import Tensor
 from paddle.nn import functional as F
 
 
-class COMO:
-    def forward(self: Any, x: Tensor) -> Tensor:
-        splits = self.responses(x)
-        y = reduce(paddle.maximum, splits)
-        return F.relu(y) if self.relu else y
+class Max:
+    def __call__(self: Any, splits: list[Tensor], xp: Any) -> Tensor:
+        return reduce(xp.maximum, splits)
 
-    def all_splits(self: Any, x: Tensor) -> Tensor:
+
+class ReLU:
+    def __call__(self: Any, x: Tensor, xp: Any) -> Tensor:
+        return xp.nn.functional.relu(x)
+
+
+class Identity:
+    def __call__(self: Any, x: Tensor, xp: Any) -> Tensor:
+        return x
+
+
+class ConvNormAct:
+    def conv_norm(self: Any, x: Tensor) -> Tensor:
         return self.bn(self.conv(x))
 
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.activation(self.conv_norm(x), paddle)
+
+
+class COMO(ConvNormAct):
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.activation(self.combine(self.responses(x), paddle), paddle)
+
     def responses(self: Any, x: Tensor) -> list[Tensor]:
-        wide = self.all_splits(x)
+        wide = self.conv_norm(x)
         if self.groups == 1:
             return paddle.split(wide, self.splits, axis=1)
         size = wide.shape[2:]
@@ -31,21 +49,14 @@ class COMO:
         return [split.reshape([-1, self.out_channels, *size]) for split in splits]
 
 
-class ConvNormAct:
-    def forward(self: Any, x: Tensor) -> Tensor:
-        y = self.bn(self.conv(x))
-        return F.relu(y) if self.relu else y
-
-
 class NormAct:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return F.relu(self.bn(x))
+        return self.activation(self.bn(x), paddle)
 
 
 class Block:
     def forward(self: Any, x: Tensor) -> Tensor:
-        y = self.body(x) + self.shortcut(x)
-        return F.relu(y) if self.relu else y
+        return self.activation(self.body(x) + self.shortcut(x), paddle)
 
 
 class Concat:
@@ -55,7 +66,7 @@ class Concat:
 
 class SqueezeExcite:
     def gates(self: Any, means: Tensor) -> Tensor:
-        return F.sigmoid(self.excite(F.relu(self.squeeze(means))))
+        return F.sigmoid(self.excite(self.activation(self.squeeze(means), paddle)))
 
     def forward(self: Any, x: Tensor) -> Tensor:
         return x * self.gates(F.adaptive_avg_pool2d(x, 1).flatten(1)).unsqueeze([2, 3])

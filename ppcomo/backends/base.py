@@ -6,14 +6,17 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from ppcomo.backends import ema, mirror_head, muon
+from ppcomo.backends import ema, mirror_head
 from ppcomo.backends.precise_bn import average_statistics
 from ppcomo.config import Config
+from ppcomo.loss import Loss, Operations
 from ppcomo.models.frameworks import framework
+from ppcomo.optimizer import Parameter
+from ppcomo.optimizer.clipping import clip_gradients
 from ppcomo.utils.distributed import SINGLE_PROCESS, Messages, ProcessGroup
 from ppcomo.utils.errors import RunError, UserError, suggest
 from ppcomo.weights.layout import Arrays
@@ -21,12 +24,23 @@ from ppcomo.weights.layout import Arrays
 log = logging.getLogger(__name__)
 
 
+class FrameworkOptimizer(Protocol):
+    """A framework's own optimiser with its loss scaling. Its state goes by our parameter names."""
+
+    def unscale(self) -> None: ...
+    def step(self, lr: float) -> None: ...
+    def state(self) -> Arrays: ...
+    def set_state(self, state: Arrays) -> None: ...
+
+
 class Backend(ABC):
     """Images are float32 NCHW arrays; a weight or a state is a numpy array under a stable name."""
 
     library: ModuleType
+    operations: Operations
     batch_norms: tuple[type, ...]
     momentum_name: str
+    _optimizer: FrameworkOptimizer
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -60,10 +74,12 @@ class Backend(ABC):
         """The model that is evaluated and saved: the moving average, under EMA."""
         return self._average.model if self._average else self.model
 
-    def start_training(self, group: ProcessGroup = SINGLE_PROCESS) -> None:
+    def start_training(
+        self, group: ProcessGroup = SINGLE_PROCESS, loss: Loss | None = None
+    ) -> None:
         """Call once the starting weights are in the model."""
         config, self._group = self.config, group
-        assert config.Optimizer is not None
+        self._loss, self._settings = loss or config.Loss.Train[0], config.optimizer()
         self._check_precision(training=True)
         if config.AMP.use_promote:
             raise UserError("AMP.use_promote acts only at level O2, which we lack; set it to false")
@@ -78,13 +94,23 @@ class Backend(ABC):
         if config.EMA:
             frozen = config.Global.freeze
             self._average = ema.MovingAverage(config.EMA, self.model, frozen, self._blend)
-        parameters = self._parameters = self._trainable(self.model)
+        self._parameters = self._list_parameters()
+        self._updated = {it.name: it for it in self._parameters if self._settings.updates(it)}
+        if self._updated and config.AMP.precision(training=True) == "float16":
+            name = self._settings.name
+            raise UserError(f"{name} can't follow float16's loss scaling; use bfloat16, or no AMP")
+        self._prepare_training([it for it in self._parameters if it.name not in self._updated])
+        self.model.eval()
+
+    def _list_parameters(self) -> list[Parameter]:
+        layouts, parameters = self._framework.como_layers(self.model), []
+        for name, weight in self._trainable(self.model).items():
+            layout = layouts.get(name.removesuffix(".conv.weight"), (1, 1))
+            decay = self._settings.decay_of(name, weight.ndim)
+            parameters.append(Parameter(name, weight, decay, *layout))
         if not parameters:
             raise UserError("Global.freeze leaves nothing to train")
-        self._muon = muon.muon_for(config, self.model, parameters, self.library)
-        taken = self._muon.velocities if self._muon else ()
-        self._prepare_training({name: it for name, it in parameters.items() if name not in taken})
-        self.model.eval()
+        return parameters
 
     def _add_mirror_head(self) -> None:
         probe = np.random.default_rng(0).random((2, *self.config.Global.image_shape), np.float32)
@@ -114,31 +140,47 @@ class Backend(ABC):
         lr: float,
         seed: int,
         mirrored: np.ndarray | None = None,
+        scale: float = 1.0,
     ) -> list[Any]:
-        """One update that lowers -sum(targets * log_softmax(logits)), in `update_freq` pieces.
+        """One update that lowers `scale` times the images' summed loss, in `update_freq` pieces.
 
         `mirrored` marks the images for the mirror head. Returns the logits, for `to_numpy`.
         """
         count = len(images)
         if mirrored is None:
             mirrored = np.zeros(count, bool)
-        if self.mirror_head:
-            targets = mirror_head.targets_by_half(targets, mirrored)
-        elif mirrored.any():
+        if mirrored.any() and not self.mirror_head:
             raise ValueError("images are mirrored, but there is no mirror head to train on them")
         if not self.model.training:
             self._training_mode(self.model)
         self._seed(seed)
         pieces, outputs = max(1, min(self.config.Global.update_freq, count // 2)), []
         for start, end in pairwise(count * piece // pieces for piece in range(pieces + 1)):
-            logits = self._backpropagate(images[start:end], targets[start:end], last=end == count)
-            outputs.append(self._own_half(logits, mirrored[start:end]))
-        if self._muon:
-            self._muon.step(lr)
-        self._update(lr)
+            piece = slice(start, end)
+            labels = self._rows(targets[piece], mirrored[piece], scale)
+            logits = self._backpropagate(images[piece], labels, last=end == count)
+            outputs.append(self._own_half(logits, mirrored[piece]))
+        with self.library.no_grad():
+            if self._settings.clip_norm or self._settings.clip_global_norm:
+                self._optimizer.unscale()
+                clip_gradients(self._settings, self._parameters, self.library)
+            for parameter in self._updated.values():
+                self._update(parameter, lr)
+        self._optimizer.step(lr)
+        self._clear_gradients()
         if self._average:
             self._average.update()
         return outputs
+
+    def _rows(self, targets: np.ndarray, mirrored: np.ndarray, scale: float) -> list[Any]:
+        """The targets and the weight of each row of logits. An image has a row for each head."""
+        heads = 2 if self.mirror_head else 1
+        weights = (scale * np.eye(heads, dtype=np.float32))[mirrored.astype(int)].reshape(-1, 1)
+        return [self._upload(targets.repeat(heads, axis=0)), self._upload(weights)]
+
+    def _weighted_loss(self, logits: Any, targets: Any, weights: Any) -> Any:
+        terms = self._loss.terms(logits.reshape(targets.shape), targets, self.operations)
+        return (terms.reshape([len(targets), -1]) * weights).sum()
 
     def _own_half(self, logits: Any, mirrored: np.ndarray) -> Any:
         if not self.mirror_head:
@@ -146,6 +188,17 @@ class Backend(ABC):
         classes = self.config.Arch.class_num
         second = self._upload(mirrored[:, None].astype(np.float32)) > 0
         return self.library.where(second, logits[:, classes:], logits[:, :classes])
+
+    def _update(self, parameter: Parameter, lr: float) -> None:
+        if (weight := parameter.weight).grad is None:
+            return
+        lr *= getattr(weight, "optimize_attr", {}).get("learning_rate", 1)  # Paddle's ParamAttr.
+        step = self._settings.update(parameter, lr, self.library)
+        borrowed = {weight.data_ptr(), weight.grad.data_ptr()}  # Both are about to change.
+        for slot, it in parameter.state.items():
+            if self.library.is_tensor(it) and it.data_ptr() in borrowed:
+                parameter.state[slot] = it.clone()
+        weight.subtract_(step)
 
     def predict(self, images: np.ndarray) -> np.ndarray:
         """The scored model's logits."""
@@ -178,9 +231,11 @@ class Backend(ABC):
 
     def snapshot(self) -> tuple[Arrays, Arrays]:
         """Copies of the scored weights, and of all else that training needs to carry on."""
-        state = self._optimizer_state()
-        if self._muon:
-            state |= {muon.PREFIX + k: self._fetch(it) for k, it in self._muon.velocities.items()}
+        state = self._optimizer.state()
+        for name, parameter in self._updated.items():
+            for slot, it in parameter.state.items():
+                is_tensor = self.library.is_tensor(it)
+                state[f"{slot}/{name}"] = self._fetch(it) if is_tensor else np.array(it)
         if self._average:
             state |= self._average.state()
         weights = self._framework.get_weights(self.scored_model)
@@ -197,12 +252,15 @@ class Backend(ABC):
         self._framework.set_weights(self.scored_model, weights)
         if self._average:
             self._average.set_state(state)
-        if self._muon:
-            self._muon.velocities = {
-                k: self._upload(state[muon.PREFIX + k]) for k in self._muon.velocities
-            }
-        ours = *ema.PREFIXES, muon.PREFIX, mirror_head.PREFIX
-        self._set_optimizer_state({k: v for k, v in state.items() if not k.startswith(ours)})
+        others = *ema.PREFIXES, mirror_head.PREFIX
+        state = {key: array for key, array in state.items() if not key.startswith(others)}
+        for key in list(state):
+            slot, _, name = key.rpartition("/")
+            if name in self._updated:
+                it = state.pop(key)
+                is_number = it.ndim == 0 and it.dtype != np.float32
+                self._updated[name].state[slot] = it.item() if is_number else self._upload(it)
+        self._optimizer.set_state(state)
 
     def _check_logits(self, shape: Any, images: int) -> None:
         outputs = (self.config.Arch.class_num or 0) * (2 if self.mirror_head else 1)
@@ -256,8 +314,8 @@ class Backend(ABC):
         """Its parameters that get gradients."""
 
     @abstractmethod
-    def _prepare_training(self, optimised: dict[str, Any]) -> None:
-        """`optimised` are the parameters for the framework's own optimiser."""
+    def _prepare_training(self, parameters: list[Parameter]) -> None:
+        """Set `_optimizer` to the framework's own, for these parameters. There may be none."""
 
     @abstractmethod
     def _predict(self, images: np.ndarray) -> np.ndarray: ...
@@ -266,12 +324,11 @@ class Backend(ABC):
     def _seed(self, seed: int) -> None: ...
 
     @abstractmethod
-    def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Any:
+    def _backpropagate(self, images: np.ndarray, labels: list[Any], *, last: bool) -> Any:
         """Add to the gradients, and return the logits. `last` averages them over the processes."""
 
     @abstractmethod
-    def _update(self, lr: float) -> None:
-        """Take the optimiser's step, and clear every gradient."""
+    def _clear_gradients(self) -> None: ...
 
     @abstractmethod
     def _blend(self, pairs: list[tuple[Any, Any]], decay: float) -> None:
@@ -282,9 +339,3 @@ class Backend(ABC):
 
     @abstractmethod
     def _fetch(self, tensor: Any) -> np.ndarray: ...
-
-    @abstractmethod
-    def _optimizer_state(self) -> Arrays: ...
-
-    @abstractmethod
-    def _set_optimizer_state(self, state: Arrays) -> None: ...

@@ -33,13 +33,6 @@ class MirrorHead:
         return weights | _side_by_side(weights, {key: state[PREFIX + key] for key in self.keys})
 
 
-def targets_by_half(targets: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
-    """Two rows an image, each with a softmax of its own. The other half's row is zero."""
-    rows = np.zeros((len(targets), 2, targets.shape[1]), targets.dtype)
-    rows[np.arange(len(targets)), mirrored.astype(int)] = targets
-    return rows
-
-
 def add_mirror_head(
     model: Any,
     linear_layers: Iterable[Any],

@@ -12,20 +12,37 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 
 from ppcomo import onednn
 from ppcomo.backends.base import Backend
-from ppcomo.backends.paddle_optimizers import StockOptimizer, TunedMomentum, has_own_settings
+from ppcomo.backends.paddle_optimizers import StockOptimizer, TunedMomentum
+from ppcomo.loss import Operations
 from ppcomo.models import build_model
-from ppcomo.optimizer import Momentum
+from ppcomo.optimizer import Parameter
 from ppcomo.process import thread_count
 from ppcomo.utils.distributed import Messages
 from ppcomo.utils.errors import UserError
-from ppcomo.weights.layout import Arrays
 
 _CAPABILITIES = {"float16": 7, "bfloat16": 8}
 """On an older GPU, `auto_cast` turns itself off."""
 
 
+class LogSoftmax(paddle.autograd.PyLayer):
+    """Over the last axis. On a CPU, Paddle's own is quadratic in the number of classes."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor) -> Tensor:
+        # The floor is that of Paddle's kernel. It keeps slow subnormal numbers out of the gradient.
+        shifted = (logits - logits.max(-1, keepdim=True)).clip(min=-64)
+        result = shifted - shifted.exp().sum(-1, keepdim=True).log()
+        context.softmax = result.exp()
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient - context.softmax * gradient.sum(-1, keepdim=True)
+
+
 class PaddleBackend(Backend):
     library = paddle
+    operations = Operations(paddle, LogSoftmax.apply)
     batch_norms = nn.layer.norm._BatchNormBase, nn.BatchNorm
     momentum_name = "_momentum"
 
@@ -136,42 +153,33 @@ class PaddleBackend(Backend):
     def _seed(self, seed: int) -> None:
         paddle.seed(seed)
 
-    def _prepare_training(self, optimised: dict[str, Tensor]) -> None:
-        settings, amp = self.config.Optimizer, self.config.AMP
-        assert settings is not None
+    def _prepare_training(self, parameters: list[Parameter]) -> None:
         self._trained = self.model
         self._tuned.clear()
         if self._group.world_size > 1 and self._why_stock:
             self._trained = paddle.DataParallel(self.model)
-        self._scaler = paddle.amp.GradScaler(
-            enable=amp.precision(training=True) == "float16",
-            init_loss_scaling=amp.scale_loss,
-            use_dynamic_loss_scaling=amp.use_dynamic_loss_scaling,
-        )
-        self._optimizer: TunedMomentum | StockOptimizer
-        plain = not any(map(has_own_settings, optimised.values()))
-        if isinstance(settings, Momentum) and plain and not self._why_stock:
-            self._optimizer = TunedMomentum(settings, optimised)
+        self._optimizer: StockOptimizer | TunedMomentum
+        if not self._why_stock and TunedMomentum.can_replace(self._settings, parameters):
+            self._optimizer = TunedMomentum(self._settings, parameters)
         else:
-            self._optimizer = StockOptimizer(settings, optimised, self._scaler)
+            self._optimizer = StockOptimizer(self._settings, self.config.AMP, parameters)
 
-    def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Tensor:
+    def _backpropagate(self, images: np.ndarray, labels: list[Tensor], *, last: bool) -> Tensor:
         wrapped = self._trained is not self.model
         with self._trained.no_sync() if wrapped and not last else nullcontext():
             logits = self._forward(self._trained, images, training=True)
             self._check_logits(logits.shape, len(images))
-            rows = logits.reshape(targets.shape)
-            gradient = loss_gradient(rows.detach(), self._upload(targets))
-            self._scaler.scale((rows * gradient).sum()).backward()
+            self._optimizer.scaled(self._weighted_loss(logits, *labels)).backward()
         if last and self._group.world_size > 1 and not wrapped:
             # DataParallel can't see into a PyLayer, and its documentation prescribes this instead.
-            fused_allreduce_gradients(list(self._parameters.values()), None)
+            fused_allreduce_gradients([it.weight for it in self._parameters], None)
         return logits.detach()
 
-    def _update(self, lr: float) -> None:
-        self._optimizer.step(lr)
-        for parameter in self._parameters.values():
-            parameter.clear_gradient(False)  # Zeroing would cost a pass now, and a sum later.
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.weight.clear_gradient(
+                False
+            )  # Zeroing would cost a pass now, and a sum later.
         self._tuned.pop(False, None)  # Evaluation's folded weights are out of date.
 
     def _blend(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
@@ -182,29 +190,6 @@ class PaddleBackend(Backend):
 
     def _fetch(self, tensor: Any) -> np.ndarray:
         return tensor.numpy()
-
-    def _optimizer_state(self) -> Arrays:
-        state = self._optimizer.state()
-        if self._scaler.is_enable():
-            state["loss_scale"] = np.asarray(self._scaler.state_dict()["scale"])
-        return state
-
-    def _set_optimizer_state(self, state: Arrays) -> None:
-        if (scale := state.pop("loss_scale", None)) is not None:
-            self._scaler.set_init_loss_scaling(scale.item())
-        self._optimizer.set_state(state)
-
-
-def loss_gradient(logits: Tensor, targets: Tensor) -> Tensor:
-    """Of -sum(targets * log_softmax(logits)), with respect to the logits.
-
-    On a CPU, Paddle's `log_softmax` is quadratic in the classes, and the gradient of its
-    `cross_entropy` holds only for rows of targets that sum to 1.
-    """
-    # The floor is that of Paddle's own kernel. It keeps slow subnormal numbers out of the gradient.
-    shifted = (logits - logits.max(-1, keepdim=True)).clip(min=-64)
-    softmax = (shifted - shifted.exp().sum(-1, keepdim=True).log()).exp()
-    return softmax * targets.sum(-1, keepdim=True) - targets
 
 
 class _HostMessages:

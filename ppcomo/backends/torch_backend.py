@@ -16,16 +16,19 @@ from torch.nn.parallel import DistributedDataParallel
 from ppcomo.backends.base import Backend
 from ppcomo.backends.torch_compile import should_compile
 from ppcomo.backends.torch_optimizers import TorchOptimizer
+from ppcomo.loss import Operations
 from ppcomo.models import build_model
+from ppcomo.optimizer import Parameter
 from ppcomo.process import thread_count
 from ppcomo.utils.distributed import Messages
-from ppcomo.weights.layout import Arrays, to_array
+from ppcomo.weights.layout import to_array
 
 
 class TorchBackend(Backend):
     """On a GPU a step never waits for the device: uploads overlap it, and logits stay there."""
 
     library = torch
+    operations = Operations(torch, lambda logits: logits.log_softmax(-1))
     batch_norms = (torch.nn.modules.batchnorm._BatchNorm,)
     momentum_name = "momentum"
 
@@ -116,48 +119,45 @@ class TorchBackend(Backend):
         else:
             torch.default_generator.manual_seed(seed)
 
-    def _prepare_training(self, optimised: dict[str, Tensor]) -> None:
+    def _prepare_training(self, parameters: list[Parameter]) -> None:
         config = self.config
-        assert config.Optimizer is not None
-        self._optimizer = TorchOptimizer(
-            config.Optimizer, config.AMP, optimised, self._device, fused=self.on_gpu
+        self._optimizer: TorchOptimizer = TorchOptimizer(
+            self._settings, config.AMP, parameters, self._device, fused=self.on_gpu
         )
         self._compiled = should_compile(config.Global.to_static, self._device)
         # CUDA graphs reuse their gradients' memory, so they can't sum over batches or processes.
         one_batch = config.Global.update_freq == self._group.world_size == 1
         self._graphed = self._compiled and self.on_gpu and one_batch
-        self._full_batch_loss: Any = self._loss
+        self._full_batch_loss: Any = self._batch_loss
         if self._compiled:
             mode = "reduce-overhead" if self._graphed else "default"
-            self._full_batch_loss = torch.compile(self._loss, mode=mode, dynamic=False)
+            self._full_batch_loss = torch.compile(self._batch_loss, mode=mode, dynamic=False)
         self._trained: Any = _Step(self.model, self._forward)
         if self._group.world_size > 1:
             # Outside the compiled code: tracing the wrapper would break the step into many graphs.
             self._trained = DistributedDataParallel(self._trained)
 
-    def _forward(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, images: Tensor, *labels: Tensor) -> tuple[Tensor, Tensor]:
         # An epoch's one short batch isn't worth a second compilation.
         is_full = len(images) == self.config.split("Train").sampler.batch_size
-        return (self._full_batch_loss if is_full else self._loss)(images, targets)
+        return (self._full_batch_loss if is_full else self._batch_loss)(images, *labels)
 
-    def _loss(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _batch_loss(self, images: Tensor, *labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model(images).float()
         self._check_logits(logits.shape, len(images))
-        return -(targets * logits.reshape(targets.shape).log_softmax(dim=-1)).sum(), logits.detach()
+        return self._weighted_loss(logits, *labels), logits.detach()
 
-    def _backpropagate(self, images: np.ndarray, targets: np.ndarray, *, last: bool) -> Tensor:
+    def _backpropagate(self, images: np.ndarray, labels: list[Tensor], *, last: bool) -> Tensor:
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
-        inputs = self._upload_images(images), self._upload(targets)
         with nullcontext() if last or self._group.world_size == 1 else self._trained.no_sync():
             with self._autocast(training=True):
-                loss, logits = self._trained(*inputs)
+                loss, logits = self._trained(self._upload_images(images), *labels)
             kept = logits.clone()  # The graph's next replay overwrites its outputs.
             self._optimizer.scaler.scale(loss).backward()
         return kept
 
-    def _update(self, lr: float) -> None:
-        self._optimizer.step(lr)
+    def _clear_gradients(self) -> None:
         self.model.zero_grad()
 
     def _blend(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
@@ -167,12 +167,6 @@ class TorchBackend(Backend):
 
     def _fetch(self, tensor: Tensor) -> np.ndarray:
         return to_array(tensor)
-
-    def _optimizer_state(self) -> Arrays:
-        return self._optimizer.state()
-
-    def _set_optimizer_state(self, state: Arrays) -> None:
-        self._optimizer.set_state(state)
 
 
 class _Step(torch.nn.Module):

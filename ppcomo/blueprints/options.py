@@ -1,11 +1,14 @@
 """What `Arch` can set, and the paper's rule for where COMO goes."""
 
-from dataclasses import asdict, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
+from ppcomo.blueprints.activations import ACTIVATIONS, IDENTITY, RELU, Activation
+from ppcomo.blueprints.combinations import COMBINATIONS, MAX, Combination
 from ppcomo.blueprints.parts import Como, Conv, Part, Pool
+from ppcomo.utils.components import Named
 from ppcomo.utils.settings import Count, Settings
 
 SMALL_IMAGE = 64
@@ -26,6 +29,7 @@ class Options(Settings):
 class PlainOptions(Options):
     stem: Literal["small", "large"] | None = None
     width: Count = FULL_WIDTH
+    activation: Annotated[Activation, Named(ACTIVATIONS)] = RELU
 
     @property
     def large_stem(self) -> bool:
@@ -56,7 +60,7 @@ class ResidualOptions(PlainOptions):
         """A block's shortcut: nothing where the shape stays, else a reduction layer."""
         if stride == 1 and in_channels == out_channels:
             return ()
-        conv = Conv(in_channels, out_channels, 1, batch_norm=batch_norm, relu=False)
+        conv = Conv(in_channels, out_channels, 1, batch_norm=batch_norm, activation=IDENTITY)
         if stride > 1 and self.shortcut == "avgpool":
             return [Pool("avg", stride, stride, ceil_mode=True), self.reduction(conv)]
         return self.reduction(replace(conv, stride=stride))
@@ -69,6 +73,7 @@ class ComoOptions(PlainOptions):
     placement: Literal["reduction", "all"] = "reduction"
     split_norm: bool = True
     split_kernel: Count = 3
+    combine: Annotated[Combination, Named(COMBINATIONS)] = MAX
 
     @field_validator("split_kernel")
     @classmethod
@@ -84,5 +89,5 @@ class ComoOptions(PlainOptions):
         return self._split(conv, kernel_size=self.split_kernel, padding=None)
 
     def _split(self, conv: Conv, **changes: Any) -> Como:
-        fields = asdict(conv) | changes | {"batch_norm": self.split_norm}
-        return Como(**fields, splits=self.splits)
+        fields: dict[str, Any] = vars(conv) | changes | {"batch_norm": self.split_norm}
+        return Como(**fields, splits=self.splits, combine=self.combine)

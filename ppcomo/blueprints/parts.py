@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field, is_dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from ppcomo.blueprints.activations import IDENTITY, RELU, Activation, ReLU
+from ppcomo.blueprints.combinations import MAX, Combination
+from ppcomo.utils.components import Component
 
 Size: TypeAlias = int | tuple[int, int]
 
@@ -17,8 +21,19 @@ def same_padding(kernel_size: Size) -> Size:
 
 
 @dataclass(frozen=True)
-class Conv:
-    """Convolution, batch norm, ReLU. Without batch norm it has a bias, unless `bias` is off."""
+class _Activated:
+    """`relu=False` is short for `activation=IDENTITY`."""
+
+    relu: InitVar[bool | None] = field(default=None, kw_only=True)
+
+    def __post_init__(self, relu: bool | None) -> None:
+        if isinstance(flag := vars(self)["activation"] if relu is None else relu, bool):
+            vars(self)["activation"] = RELU if flag else IDENTITY
+
+
+@dataclass(frozen=True)
+class Conv(_Activated):
+    """Convolution, batch norm, activation. Without batch norm it has a bias, if `bias` is on."""
 
     in_channels: int
     out_channels: int
@@ -28,7 +43,7 @@ class Conv:
     groups: int = 1
     batch_norm: bool = True
     bias: bool = True
-    relu: bool = True
+    activation: Activation = RELU
 
 
 @dataclass(frozen=True)
@@ -36,18 +51,19 @@ class Como(Conv):
     """The element-wise maximum of `splits` convolutions, each with its own batch norm."""
 
     splits: int = 2
+    combine: Combination = MAX
 
 
 @dataclass(frozen=True)
 class Norm:
-    """Batch norm and ReLU, as they lead a pre-activation block."""
+    """Batch norm and an activation, as they lead a pre-activation block."""
 
     channels: int
+    activation: Activation = RELU
 
 
-@dataclass(frozen=True)
-class Relu:
-    pass
+Relu = ReLU
+"""Any activation is a part too."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +83,10 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Residual:
+class Residual(_Activated):
     body: Part
     shortcut: Part = ()
-    relu: bool = True
+    activation: Activation = RELU
 
 
 @dataclass(frozen=True)
@@ -84,6 +100,7 @@ class Branches:
 class SqueezeExcite:
     channels: int
     hidden: int
+    activation: Activation = RELU
 
 
 @dataclass(frozen=True)
@@ -95,7 +112,23 @@ class Head:
     dropout: float = 0.0
 
 
-Unit: TypeAlias = Conv | Norm | Relu | Dropout | Pool | Residual | Branches | SqueezeExcite | Head
+Unit: TypeAlias = (
+    Conv | Norm | Activation | Dropout | Pool | Residual | Branches | SqueezeExcite | Head
+)
 Part: TypeAlias = Unit | Sequence["Part"] | Mapping[str, "Part"]
 Blueprint: TypeAlias = dict[str, Part]
 """A whole network: its stages by name, ending in `head`."""
+
+
+def with_activation(part: Any, activation: Activation) -> Any:
+    """A copy with `activation` in place of every ReLU."""
+    match part:
+        case Component() | str():
+            return activation if type(part) is ReLU else part
+        case Mapping():
+            return {name: with_activation(child, activation) for name, child in part.items()}
+        case Iterable():
+            return tuple(with_activation(child, activation) for child in part)
+        case _ if is_dataclass(part) and not isinstance(part, type):
+            return replace(part, **with_activation(vars(part), activation))
+    return part

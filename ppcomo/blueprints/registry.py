@@ -27,7 +27,7 @@ def register_network(
     name: str, draw: Callable[[Plain], Blueprint], options: type[Plain], *, como: bool = True
 ) -> None:
     """Register a blueprint as `name` and, if `como`, its variant as `name_COMO`."""
-    MODELS.add(name, Model(create_model(name, __base__=options), draw))
+    MODELS.add(name, Model(create_model(name, __base__=options), draw), draw.__module__)
     if como:
-        bases = (ComoOptions, options)
-        MODELS.add(f"{name}_COMO", Model(create_model(f"{name}_COMO", __base__=bases), draw))
+        with_como: Any = create_model(f"{name}_COMO", __base__=(ComoOptions, options))
+        MODELS.add(f"{name}_COMO", Model(with_como, draw), draw.__module__)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ppcomo.blueprints.activations import IDENTITY
 from ppcomo.blueprints.options import PlainOptions, ResidualOptions
 from ppcomo.blueprints.parts import Blueprint, Conv, Head, Part, Pool, Residual
 from ppcomo.blueprints.registry import register_network
@@ -12,14 +13,14 @@ Body = Callable[[int, int, int], list[Conv]]
 
 
 def basic(channels: int, width: int, stride: int) -> list[Conv]:
-    return [Conv(channels, width, 3, stride), Conv(width, width, 3, relu=False)]
+    return [Conv(channels, width, 3, stride), Conv(width, width, 3, activation=IDENTITY)]
 
 
 def bottleneck(channels: int, width: int, stride: int) -> list[Conv]:
     return [
         Conv(channels, width, 1),
         Conv(width, width, 3, stride),
-        Conv(width, 4 * width, 1, relu=False),
+        Conv(width, 4 * width, 1, activation=IDENTITY),
     ]
 
 

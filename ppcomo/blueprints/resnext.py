@@ -2,6 +2,7 @@
 
 import math
 
+from ppcomo.blueprints.activations import IDENTITY
 from ppcomo.blueprints.options import ResidualOptions
 from ppcomo.blueprints.parts import Conv
 from ppcomo.blueprints.registry import register_network
@@ -16,7 +17,7 @@ def grouped_bottleneck(channels: int, width: int, stride: int) -> list[Conv]:
     return [
         Conv(channels, 2 * width, 1, groups=groups),
         Conv(2 * width, 2 * width, 3, stride, groups=groups),
-        Conv(2 * width, 4 * width, 1, relu=False),
+        Conv(2 * width, 4 * width, 1, activation=IDENTITY),
     ]
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ppcomo.blueprints.activations import RELU
 from ppcomo.blueprints.options import ResidualOptions
 from ppcomo.blueprints.parts import Conv, SqueezeExcite
 from ppcomo.blueprints.registry import register_network
@@ -16,7 +17,7 @@ def gate(channels: int) -> SqueezeExcite:
 
 def with_last_relu(body: Body) -> Body:
     def convs(channels: int, width: int, stride: int) -> list[Conv]:
-        return [replace(conv, relu=True) for conv in body(channels, width, stride)]
+        return [replace(conv, activation=RELU) for conv in body(channels, width, stride)]
 
     return convs
 

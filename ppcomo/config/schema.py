@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
+from ppcomo import loss
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.config.layers import set_key
 from ppcomo.config.paddleclas import with_our_arch
 from ppcomo.data.levels import Levels
 from ppcomo.data.settings import DataLoader, DataSettings, Split
 from ppcomo.data.transform import TRANSFORMS, Preset, Transform, default_transforms
-from ppcomo.loss import LOSSES, CELoss
-from ppcomo.metric import METRICS, TopkAcc
+from ppcomo.loss.cross_entropy import CELoss
+from ppcomo.metric import Metrics
 from ppcomo.optimizer import OPTIMIZERS, Optimizer
 from ppcomo.utils.components import Listed, Named
 from ppcomo.utils.errors import UserError
@@ -138,17 +139,19 @@ class Ema(Settings):
         return self.decay if self.warmup is False else min(self.decay, step / (step + 9))
 
 
-OneLoss = Annotated[list[Annotated[CELoss, Listed(LOSSES)]], Field(min_length=1, max_length=1)]
+OneLoss = Annotated[
+    list[Annotated[loss.Loss, Listed(loss.LOSSES)]], Field(min_length=1, max_length=1)
+]
 
 
 class Loss(Settings):
-    Train: OneLoss = Field(default_factory=lambda: [CELoss()])
-    Eval: OneLoss = Field(default_factory=lambda: [CELoss()])
+    Train: OneLoss = [CELoss()]  # noqa: RUF012 (pydantic copies it)
+    Eval: OneLoss = [CELoss()]  # noqa: RUF012
 
 
 class Metric(Settings):
-    Train: list[Annotated[TopkAcc, Listed(METRICS)]] = Field(default_factory=list)
-    Eval: list[Annotated[TopkAcc, Listed(METRICS)]] = Field(default_factory=list)
+    Train: Metrics = Field(default_factory=list)
+    Eval: Metrics = Field(default_factory=list)
 
 
 class Topk(Settings):
@@ -204,6 +207,11 @@ class Config(Settings):
 
     def split(self, name: Literal["Train", "Eval"]) -> Split:
         return self.DataLoader.split(name)
+
+    def optimizer(self) -> _Optimizer:
+        if self.Optimizer is None:
+            raise UserError("the config has no Optimizer section")
+        return self.Optimizer
 
     def data_settings(self) -> DataSettings:
         it = self.Global

@@ -110,9 +110,9 @@ class _Graph:
         if kind is layers.Concat:
             return self.node("Concat", *(self.layer(branch, x) for branch in it.branches), axis=1)
         if kind is layers.NormAct:
-            return self.relu(self.norm(it.bn, x))
+            return self.relu(self.norm(it.bn, x), it.relu)
         if kind is layers.SqueezeExcite:
-            hidden = self.relu(self.linear(it.squeeze, self.means(x)))
+            hidden = self.relu(self.linear(it.squeeze, self.means(x)), it.relu)
             gates = self.node("Sigmoid", self.linear(it.excite, hidden))
             return self.node("Mul", x, self.node("Unsqueeze", gates, np.array([2, 3], np.int64)))
         if kind is layers.ClassifierHead:

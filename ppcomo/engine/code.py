@@ -2,8 +2,11 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -11,23 +14,28 @@ from ppcomo.blueprints.registry import MODELS
 from ppcomo.config import Config
 from ppcomo.utils import user_code
 
-OPERATOR = Path(__file__).parents[1] / "arch/como.py"
-"""The file of ours that researchers edit in place."""
-OPERATOR_AS_SHIPPED = "04baef47342165ab"
+PACKAGE = Path(__file__).parents[1]
+OPERATOR_AS_SHIPPED = {
+    "arch/como.py": "8ae34f7546873ba9",
+    "blueprints/combinations.py": "19b2b7618e226fa4",
+}
+"""The files of ours that researchers edit in place, and their digests."""
 _NETWORK_PACKAGES = ("ppcomo.arch", "ppcomo.torch_arch", "ppcomo.blueprints")
 
 
 def code_of(config: Config) -> dict[str, str]:
     """Each file's digest, by its name. An imported file that the run doesn't use is left out."""
-    return network_code(config) | _imported(_components(config))
+    return network_code(config) | _imported(_modules(config))
 
 
 def network_code(config: Config) -> dict[str, str]:
     """The part of it that shapes the network."""
-    code = _imported(chain([MODELS[config.Arch.name].make.__module__], _patches()))
-    is_como = config.Arch.name.endswith("_COMO")
-    if is_como and (digest := user_code.digest(OPERATOR)) != OPERATOR_AS_SHIPPED:
-        code["arch/como.py"] = digest
+    model = MODELS[config.Arch.name]
+    options = model.options.model_validate(config.Arch.model_extra)
+    code = _imported(chain(_modules([model.make, options]), _patches()))
+    for name, shipped in OPERATOR_AS_SHIPPED.items() if config.Arch.name.endswith("_COMO") else ():
+        if (digest := user_code.digest(PACKAGE / name)) != shipped:
+            code[name] = digest
     return code
 
 
@@ -42,13 +50,15 @@ def _imported(modules: Iterable[str]) -> dict[str, str]:
     return dict(chain.from_iterable(files))
 
 
-def _components(value: object) -> Iterator[str]:
-    """The modules that define the config's sections and components."""
-    if isinstance(value, BaseModel):
-        yield type(value).__module__
-        value = [item for _, item in value]
+def _modules(value: Any) -> Iterator[str]:
+    """The modules that define a function or a component, and whatever that is made of."""
+    yield str(getattr(value, "__module__", ""))
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        value = list(vars(value).values())
+    elif isinstance(value, partial):
+        value = [value.func, *value.args, *value.keywords.values()]
     for item in value if isinstance(value, list) else ():
-        yield from _components(item)
+        yield from _modules(item)
 
 
 def _patches() -> Iterator[str]:

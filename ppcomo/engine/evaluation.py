@@ -33,7 +33,7 @@ def evaluate(
             for batch in tqdm(stream, "Evaluating", len(batches), leave=False, disable=hidden):
                 if len(batch):
                     logits = predict(batch.images)
-                    tally.add(logits, loss.targets(batch.targets), batch.labels)
+                    tally.add(logits, batch.labels, loss.total(logits, loss.targets(batch.targets)))
                     observe(batch, logits)
         return tally
 

@@ -16,7 +16,7 @@ from ppcomo.data.images import UnreadableImage, is_deep, read_samples
 from ppcomo.data.levels import Levels, fit_levels
 from ppcomo.data.source import Dataset
 from ppcomo.data.splits import Splits, Splitter
-from ppcomo.loss import CELoss
+from ppcomo.loss import Loss
 from ppcomo.utils.distributed import SINGLE_PROCESS, ProcessGroup
 from ppcomo.utils.errors import UserError
 from ppcomo.weights.record import Record
@@ -67,7 +67,7 @@ class TrainingInputs:
     config: Config
     """With all that was left to the data filled in."""
     group: ProcessGroup
-    loss: CELoss
+    loss: Loss
     splits: Splits
     train: Batches
     eval: Batches | None

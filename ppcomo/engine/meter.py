@@ -48,7 +48,7 @@ class Meter:
     """
 
     def __init__(self, backend: Backend, inputs: TrainingInputs, progress: Progress) -> None:
-        self._backend, self._progress = backend, progress
+        self._backend, self._progress, self._loss = backend, progress, inputs.loss
         self._config, self._group, self._steps = inputs.config, inputs.group, len(inputs.train)
         self._pending: list[tuple[Any, np.ndarray, np.ndarray]] = []
         self._settled_at: float | None = None
@@ -99,7 +99,8 @@ class Meter:
     def _settle(self) -> None:
         progress = self._progress
         for logits, targets, labels in self._pending:
-            progress.tally.add(self._backend.to_numpy(logits), targets, labels)
+            logits = self._backend.to_numpy(logits)
+            progress.tally.add(logits, labels, self._loss.total(logits, targets))
         self._pending.clear()
         if not math.isfinite(progress.tally.loss):
             raise Diverged(f"the loss is NaN by step {progress.step} of epoch {progress.epoch + 1}")
@@ -134,4 +135,4 @@ class Meter:
 
     def _scores(self) -> str:
         tally = self._progress.tally
-        return figures({**tally.accuracies(), "CELoss": tally.loss, "loss": tally.loss})
+        return figures({**tally.accuracies(), self._loss.name: tally.loss, "loss": tally.loss})

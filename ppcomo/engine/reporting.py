@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ppcomo.config import Config
 from ppcomo.metric import RunningMetrics
 from ppcomo.utils.frameworks import is_installed
 
@@ -16,8 +17,10 @@ def figures(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name}: {value:.5f}" for name, value in values.items())
 
 
-def log_evaluation(epoch: int, tally: RunningMetrics) -> None:
-    scores = figures({"CELoss": tally.loss, "loss": tally.loss, **tally.accuracies()})
+def log_evaluation(epoch: int, tally: RunningMetrics, config: Config) -> None:
+    scores = figures(
+        {config.Loss.Eval[0].name: tally.loss, "loss": tally.loss, **tally.accuracies()}
+    )
     log.info("[Eval][Epoch %d][Avg]%s", epoch, scores)
 
 

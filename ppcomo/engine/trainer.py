@@ -84,7 +84,7 @@ class Trainer:
         if not checkpoint and (pretrained := self.config.Global.pretrained_model):
             load_file(self.backend.model, read_weights(pretrained), fine_tuning=True)
             log.info("Starting from the weights in %s", pretrained)
-        self.backend.start_training(self.group)
+        self.backend.start_training(self.group, inputs.loss)
         if checkpoint:
             self.backend.restore(checkpoint.weights, checkpoint.training_state)
         self.meter = Meter(self.backend, inputs, progress)
@@ -143,9 +143,9 @@ class Trainer:
             targets = self.inputs.loss.targets(batch.targets)
             place = (self.config.Global.seed, progress.epoch, progress.step, self.group.rank)
             # The frameworks average gradients over processes, whose shares may be unequal.
-            shares = targets * (self.group.world_size / sum(counts))
+            scale = self.group.world_size / sum(counts)
             logits = self.backend.step(
-                batch.images, shares, lr, hash(place) % 2**31, batch.mirrored
+                batch.images, targets, lr, hash(place) % 2**31, batch.mirrored, scale
             )
             self.meter.add(logits, targets, batch.labels, sum(counts))
         progress.step += 1
@@ -176,7 +176,7 @@ class Trainer:
             tally = evaluate(
                 self.backend.predict, self.inputs.eval, self.config, lambda *_: self._stop_if(stop)
             )
-            log_evaluation(epoch, tally)
+            log_evaluation(epoch, tally, self.config)
             scores = {"loss": tally.loss, **tally.accuracies()}
             # Test images never pick a checkpoint, so with only those the newest stands.
             if not self.inputs.splits.val or progress.improves(scores["top1"], tally.loss, epoch):

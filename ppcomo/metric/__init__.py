@@ -7,20 +7,20 @@ from typing import Annotated
 import numpy as np
 from pydantic import BeforeValidator
 
-from ppcomo.utils.arrays import log_softmax
-from ppcomo.utils.components import CheckedComponents, Component
+from ppcomo.utils.components import Component, Components, Listed
 from ppcomo.utils.settings import Count
 
-METRICS = CheckedComponents(
-    "metric", __name__, lambda kind: kind is TopkAcc, "only TopkAcc is counted"
-)
+_METRICS = Components("metric", __name__)
 
 
-@METRICS.register
+@_METRICS.register
 class TopkAcc(Component):
     topk: Annotated[
         tuple[Count, ...], BeforeValidator(lambda k: (k,) if isinstance(k, int) else k)
     ] = (1, 5)
+
+
+Metrics = list[Annotated[TopkAcc, Listed(_METRICS)]]
 
 
 @dataclass
@@ -35,9 +35,8 @@ class RunningMetrics:
         """An empty tally of top-1, top-5 and whatever else the metrics ask for."""
         return cls(dict.fromkeys(sorted({1, 5}.union(*(metric.topk for metric in metrics))), 0))
 
-    def add(self, logits: np.ndarray, targets: np.ndarray, labels: np.ndarray) -> None:
-        with np.errstate(invalid="ignore", over="ignore"):
-            self.loss_sum -= float((targets * log_softmax(logits)).sum(dtype=np.float64))
+    def add(self, logits: np.ndarray, labels: np.ndarray, loss_sum: float) -> None:
+        self.loss_sum += loss_sum
         self.images += len(labels)
         # Of equal scores the lower class wins, as with argmax; a tie is no free hit.
         own = np.take_along_axis(logits, labels[:, None], axis=1)

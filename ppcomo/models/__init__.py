@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, create_model
 
-from ppcomo.blueprints.options import Options
+from ppcomo.blueprints.options import Options, PlainOptions
+from ppcomo.blueprints.parts import with_activation
 from ppcomo.blueprints.registry import MODELS, Model, register_network
 from ppcomo.models.frameworks import framework
 from ppcomo.models.loading import load_weights, save_weights
@@ -55,7 +56,7 @@ def register_model(factory: Factory) -> Factory:
 
     name, make.__module__ = factory.__name__, factory.__module__
     list_models()  # Loads ours, so that a name that is taken is refused here and not later.
-    MODELS.add(name, Model(create_model(name, __base__=Base, **fields), make))
+    MODELS.add(name, Model(create_model(name, __base__=Base, **fields), make), make.__module__)
     return factory
 
 
@@ -77,6 +78,8 @@ def build_model(name: str, *, backend: str = "paddle", **options: Any) -> Any:
     checked = validate(entry.options, options)
     model = entry.make(checked)
     if isinstance(model, dict):
+        if isinstance(checked, PlainOptions):
+            model = with_activation(model, checked.activation)
         model = framework(backend).build(model)
     elif (made_for := framework_name(model)) != backend:
         raise WrongBackend(f"{name} is a {made_for} model, but the backend is {backend}")

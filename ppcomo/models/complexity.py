@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ppcomo.blueprints import parts
+from ppcomo.blueprints.activations import Activation
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.utils.frameworks import framework_name
 from ppcomo.utils.settings import validate
@@ -101,7 +102,7 @@ def _walk(part: parts.Part, size: Map, cost: Cost) -> Map:
             size = _walk(parts.Branches([body, shortcut]), size, cost)
         case parts.Branches(branches):
             size, *_ = (_walk(branch, size, cost) for branch in branches)
-        case parts.Relu() | parts.Dropout():
+        case Activation() | parts.Dropout():
             pass
         case _:
             for child in part.values() if isinstance(part, Mapping) else part:

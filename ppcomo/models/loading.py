@@ -15,6 +15,8 @@ from ppcomo.weights.record import Record, network_of
 from ppcomo.weights.splitting import expanded_weights
 
 log = logging.getLogger(__name__)
+_FUNCTIONS = {"activation": "ReLU", "combine": "Max"}
+"""The options that have no weights of their own, at the values of a record that lacks them."""
 
 
 def load_weights(model: Any, path: str | Path) -> None:
@@ -45,6 +47,14 @@ def fit_weights(model: Any, file: WeightsFile, *, fine_tuning: bool = False) -> 
     framework = framework_of(model)
     own, como_layers = framework.get_weights(model), framework.como_layers(model)
     saved, built = file.record.network or {}, network_of(model) or {}
+    saved = saved and _FUNCTIONS | saved
+    swapped = {
+        k: built[k]
+        for k, it in _FUNCTIONS.items()
+        if built.get(k, it) != saved.get(k, it) and k in built
+    }
+    if fine_tuning and saved:
+        saved |= swapped
     weights = under_our_names(file, own)
     if file.torch_layout:
         weights = from_torch_layout(weights, como_layers)
@@ -62,10 +72,13 @@ def fit_weights(model: Any, file: WeightsFile, *, fine_tuning: bool = False) -> 
     if key := first_not_finite(weights):
         raise UserError(f"{file.path} is unusable: {key} holds NaN or infinity")
     if expanded:
+        kept = "" if swapped else ", keeping its function"
+        layers = ", ".join(como_layers)
         log.info(
-            "Expanded the plain network in %s into %s, keeping its function: COMO at %s",
-            *(file.path, name, ", ".join(como_layers)),
+            "Expanded the plain network in %s into %s%s: COMO at %s", file.path, name, kept, layers
         )
+    for key in swapped if fine_tuning and (saved or expanded) else ():
+        log.warning("%s was trained with another Arch.%s, so it is only a start", file.path, key)
     if head:
         log.info("%s is for another number of classes: the body loads, the head is new", file.path)
     return weights

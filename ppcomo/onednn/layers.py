@@ -32,12 +32,12 @@ class Folded:
     weights: Buffer
 
 
-class AllSplits(nn.Layer):
-    """A COMO layer up to its maximum."""
+class ConvNorm(nn.Layer):
+    """A unit up to its activation, or a COMO layer up to its maximum."""
 
-    def __init__(self, como: COMO) -> None:
+    def __init__(self, unit: ConvNormAct) -> None:
         super().__init__()
-        self.como = como
+        self.unit = unit
 
 
 def in_order(layer: nn.Layer) -> list[nn.Layer]:
@@ -64,14 +64,14 @@ class Pass:
         match layer:
             case ConvNormAct():
                 return self._conv_unit(layer, x, None, layer.relu)
-            case AllSplits():
-                return self._conv_unit(layer.como, x, None, relu=False, maximum=False)
+            case ConvNorm():
+                return self._conv_unit(layer.unit, x, None, relu=False, maximum=False)
             case Block():
                 return self._block(layer, x)
             case nn.Sequential():
                 return self.chain(in_order(layer), x)
             case NormAct():
-                return activate(tape, x, batch_norm(layer.bn, x.data), relu=True)
+                return activate(tape, x, batch_norm(layer.bn, x.data), relu=layer.relu)
             case nn.ReLU():
                 return activate(tape, x, relu=True)
             case nn.MaxPool2D() | nn.AvgPool2D():
@@ -80,7 +80,7 @@ class Pass:
                 return operations.concatenate(tape, [self.run(it, x) for it in layer.branches])
             case SqueezeExcite():
                 squeezed = operations.linear(tape, operations.channel_means(tape, x), layer.squeeze)
-                hidden = activate(tape, squeezed, relu=True)
+                hidden = activate(tape, squeezed, relu=layer.relu)
                 return operations.gate(tape, x, operations.linear(tape, hidden, layer.excite))
             case ClassifierHead():
                 features = self.run(layer.dropout, operations.channel_means(tape, x))

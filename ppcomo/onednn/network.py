@@ -14,10 +14,10 @@ from paddle import Tensor, nn
 from paddle.autograd import PyLayer
 
 from ppcomo.arch.como import COMO
-from ppcomo.arch.layers import ClassifierHead
+from ppcomo.arch.layers import ClassifierHead, ConvNormAct
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.coverage import fallbacks, is_fusible, is_tunable, why_stock
-from ppcomo.onednn.layers import AllSplits, Folded, Pass, in_order
+from ppcomo.onednn.layers import ConvNorm, Folded, Pass, in_order
 from ppcomo.onednn.library import Layout, reorder, supports_bf16, unavailable_reason
 from ppcomo.onednn.tape import Gradient, Map, Tape
 from ppcomo.utils.errors import UserError
@@ -73,9 +73,9 @@ class TunedNetwork:
         for layer in self.model.sublayers(include_self=True):
             if stretches := _stretches(layer):
                 stand_ins.append((layer, "forward", partial(self._forward, stretches)))
-            # With another rule than the maximum, the splits are still the bulk of the work.
-            if type(layer) is COMO and not why_stock(layer, ["all_splits"]):
-                stand_ins.append((layer, "all_splits", partial(self._all_splits, layer)))
+            # With another activation or combination, the convolution is still the bulk of the work.
+            if type(layer) in (COMO, ConvNormAct) and not why_stock(layer, ["conv_norm"]):
+                stand_ins.append((layer, "conv_norm", partial(self._conv_norm, layer)))
         try:
             for layer, name, method in stand_ins:
                 vars(layer)[name] = method
@@ -84,8 +84,9 @@ class TunedNetwork:
             for layer, name, _ in stand_ins:
                 vars(layer).pop(name, None)
 
-    def _all_splits(self, layer: COMO, x: Any) -> Tensor:
-        return self._run_fused([AllSplits(layer)], x) if _is_batch(x) else COMO.all_splits(layer, x)
+    def _conv_norm(self, unit: ConvNormAct, x: Any) -> Tensor:
+        tunable = _is_batch(x)
+        return self._run_fused([ConvNorm(unit)], x) if tunable else ConvNormAct.conv_norm(unit, x)
 
     def _forward(self, stretches: list[tuple[bool, list[nn.Layer]]], x: Any) -> Any:
         for tunable, layers in stretches:

@@ -1,19 +1,28 @@
-"""The settings of the optimisers. Each backend builds its own from them."""
+"""Optimisers. Each either states its `update` once for both backends, or picks their own ones."""
 
-from typing import Annotated, Literal
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ppcomo.optimizer.learning_rate import SCHEDULES, Schedule
-from ppcomo.utils.components import CheckedComponents, Component, Named
-from ppcomo.utils.settings import Amount, Fraction, Settings, key_error
+from ppcomo.utils.components import Component, Components, Named
+from ppcomo.utils.errors import UserError
+from ppcomo.utils.settings import Amount, Settings, key_error
 
-OPTIMIZERS = CheckedComponents(
-    "optimiser",
-    __name__,
-    lambda kind: kind in (SGD, Momentum, Muon, Adam, AdamW),
-    "the backends have only SGD, Momentum, Muon, Adam and AdamW, and no subclass of them",
-)
+
+@dataclass
+class Parameter:
+    name: str
+    weight: Any
+    """The framework's tensor. Its gradient is `weight.grad`."""
+    decay: float
+    splits: int = 1
+    groups: int = 1
+    """Paddle's COMO has the filters of all its splits in one weight, group by group."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """For `update` to keep tensors and numbers in. They are saved with each checkpoint."""
 
 
 class Regularizer(Settings):
@@ -27,6 +36,8 @@ class Optimizer(Component):
     weight_decay: Amount | None = None
     no_weight_decay_name: str = ""
     one_dim_param_no_weight_decay: bool = False
+    clip_norm: Amount | None = Field(default=None, gt=0)
+    clip_global_norm: Amount | None = Field(default=None, gt=0)
     multi_precision: bool = True
     """PaddleClas's float32 copy of half-precision weights. Ours are float32 either way."""
 
@@ -35,6 +46,22 @@ class Optimizer(Component):
         if self.regularizer and self.weight_decay is not None:
             raise key_error("weight_decay", "and `regularizer` say the same; set one to null")
         return self
+
+    def update(self, parameter: Parameter, lr: float, xp: Any) -> Any:
+        """What to subtract from the weight, decay included. `xp` is `paddle` or `torch`."""
+        raise NotImplementedError
+
+    def updates(self, parameter: Parameter) -> bool:
+        """Whether `update` steps this parameter. The framework's optimiser steps the others."""
+        return type(self).update is not Optimizer.update
+
+    def for_paddle(self, paddle: Any, parameters: list[Parameter]) -> Any:
+        """A `paddle.optimizer.Optimizer`. Its learning rate is set before each step."""
+        raise UserError(f"the optimiser {self.name} has neither `update` nor `for_paddle`")
+
+    def for_torch(self, torch: Any, parameters: list[Parameter], fused: bool) -> Any:
+        """A `torch.optim.Optimizer`, likewise. `fused` is true on a GPU."""
+        raise UserError(f"the optimiser {self.name} has neither `update` nor `for_torch`")
 
     def exempts(self, name: str) -> bool:
         """Whether `no_weight_decay_name` names this parameter."""
@@ -47,33 +74,20 @@ class Optimizer(Component):
         return self.regularizer.coeff if self.regularizer else self.weight_decay or 0.0
 
 
-@OPTIMIZERS.register
-class SGD(Optimizer):
-    pass
+OPTIMIZERS = Components("optimiser", __name__, Optimizer, ["update", "for_paddle", "for_torch"])
 
 
-@OPTIMIZERS.register
-class Momentum(Optimizer):
-    momentum: Fraction = 0.9
-    use_nesterov: bool = False
+def l2_decayed(parameters: list[Parameter], paddle: Any) -> list[Any]:
+    """The tensors for a Paddle optimiser, which reads the decay off each. One's own wins."""
+    for it in parameters:
+        if it.decay and it.weight.regularizer is None:
+            it.weight.regularizer = paddle.regularizer.L2Decay(it.decay)
+    return [it.weight for it in parameters]
 
 
-@OPTIMIZERS.register
-class Muon(Momentum):
-    """Momentum, but the step of each convolution's filters is first made orthogonal."""
-
-    use_nesterov: bool = True
-    filter_lr_scale: Amount = 0.2
-    filter_weight_decay: Amount = 0.1
-
-
-@OPTIMIZERS.register
-class Adam(Optimizer):
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.999
-    epsilon: Amount = 1e-8
-
-
-@OPTIMIZERS.register
-class AdamW(Adam):
-    """Adam whose weight decay shrinks the weights directly, apart from the gradient."""
+def decay_groups(parameters: list[Parameter]) -> list[dict[str, Any]]:
+    """The parameter groups for a PyTorch optimiser."""
+    by_decay = defaultdict(list)
+    for it in parameters:
+        by_decay[it.decay].append(it.weight)
+    return [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]

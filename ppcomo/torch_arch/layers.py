@@ -2,17 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
 from ppcomo.blueprints import parts
+from ppcomo.blueprints.activations import IDENTITY, Activation, ReLU
 
 
-class ConvNormAct(nn.Module):
-    def __init__(self, part: parts.Conv) -> None:
+class Act(nn.Module):
+    """An activation on its own, and the base of the modules that have one."""
+
+    def __init__(self, activation: Activation) -> None:
         super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(x, torch)
+
+    def activate(self, y: Tensor) -> Tensor:
+        """For a result of this module's own, which ReLU overwrites to save memory and time."""
+        return y.relu_() if type(self.activation) is ReLU else self.activation(y, torch)
+
+
+class ConvNormAct(Act):
+    def __init__(self, part: parts.Conv) -> None:
+        super().__init__(part.activation)
         self.conv = nn.Conv2d(
             part.in_channels,
             part.out_channels,
@@ -23,51 +38,45 @@ class ConvNormAct(nn.Module):
             bias=part.bias and not part.batch_norm,
         )
         self.bn = nn.BatchNorm2d(part.out_channels) if part.batch_norm else nn.Identity()
-        self.relu = part.relu
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.bn(self.conv(x))
-        return y.relu_() if self.relu else y
+        return self.activate(self.bn(self.conv(x)))
 
 
-class COMO(nn.Module):
+class COMO(Act):
     """The operator as the paper writes it: separate splits, then their maximum."""
 
     def __init__(self, part: parts.Como) -> None:
-        super().__init__()
-        self.splits = nn.ModuleList(
-            ConvNormAct(replace(part, relu=False)) for _ in range(part.splits)
-        )
+        super().__init__(part.activation)
+        split = replace(part, activation=IDENTITY)
+        self.splits = nn.ModuleList(ConvNormAct(split) for _ in range(part.splits))
         self.groups = part.groups
-        self.relu = part.relu
+        self.combine = part.combine
 
     def responses(self, x: Tensor) -> list[Tensor]:
         return [split(x) for split in self.splits]
 
     def forward(self, x: Tensor) -> Tensor:
-        y = reduce(torch.maximum, self.responses(x))
-        return y.relu_() if self.relu else y
+        return self.activation(self.combine(self.responses(x), torch), torch)
 
 
-class NormAct(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
+class NormAct(Act):
+    def __init__(self, channels: int, activation: Activation) -> None:
+        super().__init__(activation)
         self.bn = nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.bn(x).relu_()
+        return self.activate(self.bn(x))
 
 
-class Block(nn.Module):
-    def __init__(self, body: nn.Module, shortcut: nn.Module, relu: bool) -> None:
-        super().__init__()
+class Block(Act):
+    def __init__(self, body: nn.Module, shortcut: nn.Module, activation: Activation) -> None:
+        super().__init__(activation)
         self.body = body
         self.shortcut = shortcut
-        self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.body(x) + self.shortcut(x)
-        return y.relu_() if self.relu else y
+        return self.activate(self.body(x) + self.shortcut(x))
 
 
 class Concat(nn.Module):
@@ -79,14 +88,14 @@ class Concat(nn.Module):
         return torch.cat([branch(x) for branch in self.branches], dim=1)
 
 
-class SqueezeExcite(nn.Module):
-    def __init__(self, channels: int, hidden: int) -> None:
-        super().__init__()
+class SqueezeExcite(Act):
+    def __init__(self, channels: int, hidden: int, activation: Activation) -> None:
+        super().__init__(activation)
         self.squeeze = nn.Linear(channels, hidden)
         self.excite = nn.Linear(hidden, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        gates = self.excite(self.squeeze(x.mean(dim=(2, 3))).relu()).sigmoid()
+        gates = self.excite(self.activate(self.squeeze(x.mean(dim=(2, 3))))).sigmoid()
         return x * gates[:, :, None, None]
 
 

@@ -1,6 +1,6 @@
-"""Parts that a config picks by name: data sets, transforms, schedules, optimisers, losses."""
+"""Parts that a config picks by name: data sets, transforms, optimisers, losses, activations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import GetCoreSchemaHandler
@@ -22,31 +22,42 @@ class Component(Settings):
 
 
 class Components(Registry[type[Component]]):
-    def register(self, component: type[C]) -> type[C]:
-        self.add(component.__name__, component)
-        return component
+    """A registered class is a `base` that defines one of the methods `hooks`, if any are named."""
 
-
-class CheckedComponents(Components):
-    """Refuses to hand out a registered class whose own logic the engine would never call."""
-
-    def __init__(self, kind: str, home: str, runs: Callable[[type], bool], rule: str) -> None:
+    def __init__(
+        self, kind: str, home: str, base: type = Component, hooks: Sequence[str] = ()
+    ) -> None:
         super().__init__(kind, home)
-        self._runs, self._rule = runs, rule
+        self._base, self._hooks = base, hooks
 
-    def __getitem__(self, name: str) -> type[Component]:
-        if not self._runs(component := super().__getitem__(name)):
-            raise UserError(f"{name} is registered, but this {self.kind} can't run: {self._rule}")
+    def register(self, component: type[C]) -> type[C]:
+        name = f"the {self.kind} {component.__name__}"
+        if not issubclass(component, self._base):
+            raise UserError(f"{name} should be a subclass of {self._base.__name__}")
+        own = [it for it in component.__mro__ if it is component or not _is_ours(it)]
+        methods = {method for it in own for method in vars(it)}
+        if self._hooks and ("forward" in methods or methods.isdisjoint(self._hooks)):
+            hooks = " or ".join(f"`{hook}`" for hook in self._hooks)
+            raise UserError(f"{name} would never run: it should define {hooks}, and no `forward`")
+        self.add(component.__name__, component, component.__module__)
         return component
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("ppcomo.")
 
 
 class Named:
-    """Annotates a field that is written `{name: Cosine, learning_rate: 0.1}`."""
+    """Annotates a field that is written `{name: Cosine, learning_rate: 0.1}`, or just `ReLU`."""
 
     def __init__(self, components: Components) -> None:
         self.components = components
 
     def read(self, given: Any) -> Component:
+        if isinstance(given, Component):
+            given = self.write(given)
+        if isinstance(given, str):
+            given = {"name": given}
         if not isinstance(given, Mapping) or given.get("name") is None:
             raise ValueError(f"needs a `name`, one of: {', '.join(self.components.entries)}")
         try:
@@ -55,8 +66,9 @@ class Named:
             raise key_error("name", str(error)) from None
         return component.model_validate({k: v for k, v in given.items() if k != "name"})
 
-    def write(self, component: Component) -> dict[str, Any]:
-        return {"name": component.name, **component.model_dump(mode="json")}
+    def write(self, component: Component) -> Any:
+        settings = component.model_dump(mode="json")
+        return {"name": component.name, **settings} if settings else component.name
 
     def __get_pydantic_core_schema__(self, _: Any, __: GetCoreSchemaHandler) -> CoreSchema:
         writer = core_schema.plain_serializer_function_ser_schema(self.write)

@@ -1,8 +1,8 @@
 """Name -> factory, for every kind of component."""
 
 import importlib
-import inspect
 import pkgutil
+import sys
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -19,17 +19,21 @@ class Registry(Generic[T]):
         self._home = home
         self._loading = False
         self._entries: dict[str, T] = {}
-        self._origins: dict[str, dict[str, Any]] = {}
+        self._origins: dict[str, tuple[str, Any]] = {}
 
-    def add(self, name: str, entry: T) -> None:
-        origin = _running_module()
-        if name in self._entries and not _is_retry(self._origins[name], origin):
+    def add(self, name: str, entry: T, module: str) -> None:
+        """`module` defines the entry. It may do so again in a new import, as after a failed one."""
+        origin = module, sys.modules.get(module)
+        first = self._origins.get(name)
+        if first and (first == origin or first[0] != module):
             raise UserError(f"the {self.kind} {name} is already registered; choose another name")
         self._entries[name], self._origins[name] = entry, origin
 
     def __getitem__(self, name: str) -> T:
         if name not in self.entries:
-            raise UserError(f"{name} is not a known {self.kind}. {suggest(name, self.entries)}")
+            hint = suggest(name, self.entries)
+            hint += "" if hint.endswith("?") else " One of your own needs --import FILE."
+            raise UserError(f"{name} is not a known {self.kind}. {hint}")
         return self._entries[name]
 
     @property
@@ -49,17 +53,3 @@ class Registry(Generic[T]):
 def _modules_of(home: str) -> list[str]:
     folders = getattr(importlib.import_module(home), "__path__", [])
     return [f"{home}.{module.name}" for module in pkgutil.iter_modules(folders)]
-
-
-def _running_module() -> dict[str, Any]:
-    """The globals of the innermost module whose body is running."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return frame.f_globals if frame else {}
-
-
-def _is_retry(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Whether these are two runs of one module, as Python makes after an import has failed."""
-    same_file = "__file__" in first and first["__file__"] == second.get("__file__")
-    return same_file and first is not second

@@ -98,7 +98,8 @@ def test_ema_averages_a_shared_layer_once(engine):
 def test_paddles_loss_gradient_holds_for_rows_of_any_sum(shape):
     import paddle
 
-    from ppcomo.backends.paddle_backend import loss_gradient
+    from ppcomo.backends.paddle_backend import PaddleBackend
+    from ppcomo.loss.cross_entropy import CELoss
 
     random = np.random.default_rng(0)
     logits = random.normal(300, 8, shape).astype(np.float32)
@@ -106,7 +107,9 @@ def test_paddles_loss_gradient_holds_for_rows_of_any_sum(shape):
     targets = (random.dirichlet([0.1] * shape[-1], shape[:-1]) * sums).astype(np.float32)
     powers = np.exp(logits.astype(np.float64))
     expected = powers / powers.sum(-1, keepdims=True) * sums - targets
-    found = loss_gradient(paddle.to_tensor(logits), paddle.to_tensor(targets)).numpy()
+    x = paddle.to_tensor(logits, stop_gradient=False)
+    CELoss()(x, paddle.to_tensor(targets), PaddleBackend.operations).sum().backward()
+    found = x.grad.numpy()
     np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
     assert (sums == 0).any()
     assert not found[sums[..., 0] == 0].any()

@@ -18,6 +18,7 @@ from ppcomo.backends.torch_compile import should_compile
 from ppcomo.backends.torch_optimizers import TorchOptimizer
 from ppcomo.config import load_config
 from ppcomo.engine import conversion
+from ppcomo.optimizer import Parameter
 from ppcomo.utils.errors import UserError
 
 FLOAT16 = "AMP={use_amp: true, dtype: float16, scale_loss: 8}"
@@ -28,7 +29,7 @@ def fused_steps(gradients, *overrides):
     config = load_config(TINY, [FLOAT16, "Optimizer.regularizer=null", *overrides])
     weight = torch.nn.Parameter(torch.ones(4))
     optimizer = TorchOptimizer(
-        config.Optimizer, config.AMP, {"w": weight}, weight.device, fused=True
+        config.Optimizer, config.AMP, [Parameter("w", weight, 0)], weight.device, fused=True
     )
     for gradient in gradients:
         weight.grad = None

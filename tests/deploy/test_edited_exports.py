@@ -48,7 +48,7 @@ def test_a_unit_with_a_spare_parameter_is_folded(model):
 
 
 @pytest.mark.parametrize("model_format", FORMATS)
-@pytest.mark.parametrize("name", ["mean", "clip", "gates", "all_splits", "Block", "BatchNorm2D"])
+@pytest.mark.parametrize("name", ["mean", "clip", "gates", "conv_norm", "Block", "BatchNorm2D"])
 def test_an_edit_is_exported(name, model_format, model, monkeypatch, tmp_path):
     monkeypatch.setattr(*EDITS[name])
     assert_exports(model, model_format, tmp_path)

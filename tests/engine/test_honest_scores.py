@@ -295,15 +295,17 @@ def test_a_size_that_listed_transforms_would_ignore_is_refused(cli):
 
 
 def test_the_shipped_operator_is_not_taken_for_an_edit():
-    assert user_code.digest(code.OPERATOR) == code.OPERATOR_AS_SHIPPED
+    for name, digest in code.OPERATOR_AS_SHIPPED.items():
+        assert user_code.digest(code.PACKAGE / name) == digest
 
 
-def test_a_run_of_an_edited_operator_is_another_run(cli, train, monkeypatch):
+@pytest.mark.parametrize("name", code.OPERATOR_AS_SHIPPED)
+def test_a_run_of_an_edited_operator_is_another_run(cli, train, monkeypatch, name):
     write_splits("data", 4, 1)
-    source = code.OPERATOR.read_text()
-    monkeypatch.setattr(code, "OPERATOR", Path("como.py"))
-    code.OPERATOR.write_text(source.replace("paddle.maximum", "paddle.minimum"))
+    monkeypatch.setattr(code, "PACKAGE", shutil.copytree(code.PACKAGE, Path("copy")))
+    source = (file := code.PACKAGE / name).read_text()
+    file.write_text(source.replace("        return ", "        return -"))
     train().ok()
-    code.OPERATOR.write_text(source + "# As it came.\n")
-    train().refused("arch/como.py")
-    cli("eval", "-c", "run", o=BEST).refused("your own code in arch/como.py")
+    file.write_text(source + "# As it came.\n")
+    train().refused(name)
+    cli("eval", "-c", "run", o=BEST).refused(f"your own code in {name}")

@@ -55,7 +55,7 @@ def test_the_convolutions_stay_tuned(name, model, monkeypatch, forbid_stock_conv
     assert model.block.shortcut.conv.weight.grad.any()
 
 
-@pytest.mark.parametrize("method", ["forward", "responses", "all_splits"])
+@pytest.mark.parametrize("method", ["forward", "responses", "conv_norm"])
 def test_an_edit_of_one_layer_runs_and_stays(method, model):
     model.eval()
     layer, x = model.block.shortcut, paddle.to_tensor(images())
@@ -114,19 +114,15 @@ def test_shipped_networks_are_tuned_whole():
 
 def test_comments_and_names_are_no_edit(model, monkeypatch):
     source = '''
-from functools import reduce
 import paddle
-import paddle.nn.functional as F
 
 def forward(layer, maps):
     """The maximum."""
-    each = layer.responses(maps)
 
     # Pairwise.
-    best = reduce(paddle.maximum, each)
-    return F.relu(best) if layer.relu else best
+    return layer.activation(layer.combine(layer.responses(maps), paddle), paddle)
 '''
-    for text, expected in ((source, None), (source.replace("relu(", "gelu("), "COMO.forward")):
+    for text, expected in ((source, None), (source.replace("(maps)", "(-maps)"), "COMO.forward")):
         exec(text, scope := {})
         monkeypatch.setattr(COMO, "forward", scope["forward"])
         assert edits.why_unknown(model.block.shortcut) == (
@@ -134,10 +130,18 @@ def forward(layer, maps):
         )
 
 
-def test_an_edited_source_file_trains(folders):
+@pytest.mark.parametrize(
+    ("file", "old", "new", "changed"),
+    [
+        ("arch/como.py", "self.responses(x)", "self.responses(x)[:1]", "COMO.forward"),
+        ("blueprints/combinations.py", "xp.maximum", "xp.add", "Max.__call__"),
+        ("blueprints/activations.py", "relu(x)", "tanh(x)", "ReLU.__call__"),
+    ],
+)
+def test_an_edited_source_file_trains(folders, file, old, new, changed):
     shutil.copytree(ROOT / "ppcomo", "ppcomo", ignore=shutil.ignore_patterns("__pycache__"))
-    source = Path("ppcomo/arch/como.py")
-    source.write_text(source.read_text().replace("paddle.maximum", "paddle.add"))
+    source = Path("ppcomo", file)
+    source.write_text(source.read_text().replace(old, new))
 
     def train(*settings):
         overrides = [word for it in ("Global.epochs=1", *settings) for word in ("-o", it)]
@@ -145,7 +149,7 @@ def test_an_edited_source_file_trains(folders):
         return subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
 
     one_step = "DataLoader.Train.sampler.batch_size=48"
-    assert train(one_step).count("(COMO.forward has been changed)") == 1
+    assert train(one_step).count(f"({changed} has been changed)") == 1
     train(one_step, "Global.tuned_kernels=false", "Global.output_dir=stock")
     [tuned], [stock] = read_metrics("run"), read_metrics("stock")
     assert tuned["train_loss"] == pytest.approx(stock["train_loss"], rel=1e-4)

@@ -253,7 +253,7 @@ def test_a_hook_gets_the_splits_responses_from_the_tuned_kernels(name, forbid_st
     with paddle.no_grad():
         onednn.TunedNetwork(layer)(x)
     np.testing.assert_allclose(paddle.stack(seen).numpy(), expected, atol=1e-4)
-    assert "all_splits" not in vars(layer)
+    assert "conv_norm" not in vars(layer)
 
 
 def test_units_inside_a_custom_layer_are_tuned(forbid_stock_convolutions):

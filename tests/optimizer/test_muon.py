@@ -4,12 +4,12 @@ import numpy as np
 import paddle
 import pytest
 import torch
-from helpers import TINY
+from stepping import start
 
 from ppcomo import UserError
-from ppcomo.backends.muon import FilterMuon, Filters, muon_for, orthogonalise
-from ppcomo.config import load_config
-from ppcomo.optimizer import Muon
+from ppcomo.backends.base import Backend
+from ppcomo.optimizer import Parameter
+from ppcomo.optimizer.muon import Muon, orthogonalise
 
 LIBRARIES = {"paddle": (paddle, paddle.to_tensor), "torch": (torch, torch.tensor)}
 
@@ -43,18 +43,19 @@ def test_steps_equal_pytorchs(shape, nesterov):
     start = torch.randn(shape)
     ours, theirs = (torch.nn.Parameter(it.clone()) for it in (start, start.flatten(1)))
     settings = Muon(use_nesterov=nesterov, lr={"name": "ConstLR", "learning_rate": 1})
-    muon = FilterMuon(settings, {"weight": Filters(ours)}, torch)
+    parameter = Parameter("weight", ours, 0)
     reference = torch.optim.Muon([theirs], 0.1, 0.1, momentum=0.9, nesterov=nesterov)
     for _ in range(4):
         ours.grad = torch.randn(shape)
         theirs.grad = ours.grad.flatten(1).clone()
-        muon.step(0.5)
+        with torch.no_grad():
+            ours -= settings.update(parameter, 0.5, torch)
         reference.step()
     moved, expected = ours.flatten(1) - start.flatten(1), theirs - start.flatten(1)
     assert (moved - expected).norm() < 0.03 * expected.norm()  # PyTorch iterates in bfloat16.
 
 
-def test_float16_is_refused():
-    config = load_config(TINY, ["Optimizer.name=Muon", "AMP={use_amp: true, dtype: float16}"])
+def test_float16_is_refused(monkeypatch):
+    monkeypatch.setattr(Backend, "_check_precision", lambda self, training: None)
     with pytest.raises(UserError, match=r"Muon.*bfloat16"):
-        muon_for(config, torch.nn.Identity(), {}, torch)
+        start("Optimizer.name=Muon", "AMP={use_amp: true, dtype: float16}")

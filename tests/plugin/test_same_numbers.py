@@ -14,7 +14,7 @@ from ppcomo.data.images import read_image
 from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import BATCH_TRANSFORMS, TRANSFORMS
 from ppcomo.data.transforms.autoaugment import IMAGENET_POLICY, OPERATIONS
-from ppcomo.loss import CELoss
+from ppcomo.loss.cross_entropy import CELoss
 from ppcomo.metric import RunningMetrics
 from ppcomo.optimizer.learning_rate import SCHEDULES
 
@@ -266,5 +266,6 @@ def test_loss(settings, share):
     theirs = from_checkout("loss").build_loss([{"CELoss": {"weight": 1.0, **settings}}])
     expected = theirs(*map(paddle.to_tensor, (logits, labels[:, None] if share == 1 else shares)))
     tally = RunningMetrics.of([])
-    tally.add(logits, CELoss(**settings).targets(shares), labels)
+    loss = CELoss(**settings)
+    tally.add(logits, labels, loss.total(logits, loss.targets(shares)))
     assert tally.loss == pytest.approx(float(expected["loss"]), rel=1e-6)

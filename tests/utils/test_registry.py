@@ -11,7 +11,8 @@ from ppcomo.blueprints.parts import Pool
 from ppcomo.models.frameworks import framework
 from ppcomo.utils.registry import Registry
 
-REGISTERS = "from shelf import FIRST, SECOND\nFIRST.add('{0}', 1)\nSECOND.add('{0}', 2)\n"
+REGISTERS = "from shelf import FIRST, SECOND\nFIRST.add('{0}', 1, __name__)\n"
+REGISTERS += "SECOND.add('{0}', 2, __name__)\n"
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     log.info("Evaluating %s with %s", config.Arch.name, trained.backend.describe())
     predictions = Predictions(batches, trained.class_names)
     tally = evaluate(trained.backend.predict, batches, trained.config, predictions.observe)
-    log_evaluation(0, tally)
+    log_evaluation(0, tally, config)
     if args.details:
         predictions.write(args.details)
     if group.is_main:

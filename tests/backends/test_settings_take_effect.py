@@ -1,72 +1,10 @@
-"""A registered class or a setting takes effect, or is refused."""
+"""A setting takes effect, or is refused."""
 
 import numpy as np
 import pytest
-from helpers import TINY, read_metrics
 from stepping import ENGINES, network_of, start, weights_after
 
-from ppcomo.loss import LOSSES, CELoss
-from ppcomo.metric import METRICS, TopkAcc
-from ppcomo.optimizer import OPTIMIZERS, Adam, Momentum, Optimizer
-from ppcomo.utils.components import Component
 from ppcomo.utils.errors import UserError
-
-
-class Lion(Optimizer):
-    pass
-
-
-class Lars(Momentum):
-    trust: float = 0.001
-
-
-class Lamb(Adam):
-    trust: float = 1.0
-
-
-class Hinge(Component):
-    pass
-
-
-class Focal(CELoss):
-    gamma: float = 2.0
-
-
-class Distilling(CELoss):
-    def targets(self, shares):
-        return shares
-
-    def forward(self, logits, labels): ...
-
-
-class Silent(CELoss):
-    def targets(self, shares):
-        return shares * 0
-
-
-class Recall(TopkAcc):
-    def __call__(self, logits, labels): ...
-
-
-@pytest.mark.parametrize(
-    ("registry", "kind", "key", "value"),
-    [
-        *((OPTIMIZERS, kind, "Optimizer.name", "{}") for kind in (Lion, Lars, Lamb)),
-        *((LOSSES, kind, "Loss.Train", "[{}]") for kind in (Hinge, Focal, Distilling)),
-        (LOSSES, Focal, "Loss.Eval", "[{}]"),
-        (METRICS, Recall, "Metric.Eval", "[{}]"),
-    ],
-)
-def test_a_class_that_would_not_run_is_refused(cli, monkeypatch, registry, kind, key, value):
-    monkeypatch.setitem(registry.entries, kind.__name__, kind)
-    result = cli("train", "-c", TINY, o={key: value.format(kind.__name__)})
-    result.refused(key, f"{kind.__name__} is registered, but this {registry.kind} can't run")
-
-
-def test_a_loss_that_shapes_the_targets_runs(cli, folders, monkeypatch):
-    monkeypatch.setitem(LOSSES.entries, "Silent", Silent)
-    cli("train", "-c", TINY, o={"Loss.Train": "[Silent]", "Global.epochs": 1}).ok()
-    assert read_metrics("run")[0]["train_loss"] == 0
 
 
 @pytest.mark.parametrize("engine", ENGINES.values())
