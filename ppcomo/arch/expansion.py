@@ -19,12 +19,12 @@ from ppcomo.blueprints.activations import IDENTITY
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.utils.arrays import relative_difference
 from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.logs import showing_info
 from ppcomo.utils.settings import validate
 from ppcomo.weights.record import network_of
 from ppcomo.weights.splitting import split_unit
 
 log = logging.getLogger(__name__)
-log.setLevel(logging.INFO)  # The report is part of the result, so it shows by default.
 TOLERANCE = 5e-3
 """Of the final check. Rounding alone separates the two networks, but a GPU's TF32 rounds a lot."""
 
@@ -71,7 +71,8 @@ def expand(
             "finite in evaluation mode, or one of these is no ordinary convolution; name the "
             "others as `layers=[...]`."
         )
-    log.info("Expanded into COMO with %d splits: %s", splits, listed)
+    with showing_info():  # The report is part of the result.
+        log.info("Expanded into COMO with %d splits: %s", splits, listed)
     return wider
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import logging
 import os
 import pkgutil
 import sys
@@ -25,8 +24,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     process.tune()
-    # Paddle's import gives the root logger a handler, which would repeat every line.
-    logging.getLogger("ppcomo").propagate = False
     try:
         with logging_to_console():
             for path in [*args.early_imports, *args.imports]:

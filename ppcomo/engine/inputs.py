@@ -105,10 +105,6 @@ class TrainingInputs:
         watched = evaluation_batches(config, splits.watched, group) if splits.watched else None
         return cls(config, group, loss, splits, train, watched)
 
-    @property
-    def class_names(self) -> list[str] | None:
-        return self.train.dataset.class_names
-
 
 @dataclass(frozen=True)
 class Fingerprints:

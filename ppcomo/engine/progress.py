@@ -9,6 +9,8 @@ from ppcomo.engine.inputs import Fingerprints, TrainingInputs
 from ppcomo.metric import RunningMetrics
 from ppcomo.weights.checkpoint import Checkpoint
 
+_EVAL_KEYS = "eval_loss", "eval_top1", "eval_top5"
+
 
 @dataclass
 class Progress:
@@ -19,7 +21,7 @@ class Progress:
     inventory: dict[str, Any]
     code: dict[str, str]
     processes: int
-    tally: RunningMetrics
+    train_metrics: RunningMetrics
     """Of the epoch under way, as are `step` and `seconds`."""
     epoch: int = 0
     """The number of finished epochs."""
@@ -38,31 +40,37 @@ class Progress:
     @classmethod
     def of(cls, inputs: TrainingInputs, checkpoint: Checkpoint | None) -> "Progress":
         fields = dict(checkpoint.progress) if checkpoint else {}
-        fingerprints = Fingerprints.of(inputs.splits)
-        if fields.get("metric") is not None:
-            scores = [line["eval_top1"] or 0 for line in fields["history"]]
-            fields.setdefault("best_epoch", scores.index(max(scores)) + 1)  # For format 1.
-            if not inputs.splits.val:
-                fields["metric"] = None
-            elif not fingerprints.agree(Fingerprints.stored_in(fields), slice(1, None)):
-                fields["metric_is_stale"] = True
+        metrics = RunningMetrics.of(inputs.config.Metric.Train)
+        if (stored := fields.pop("tally", None)) and inputs.group.is_main:
+            metrics = RunningMetrics(**stored)
         fields |= {
             "config": inputs.config.to_tree(),
-            **vars(fingerprints),
+            **vars(Fingerprints.of(inputs.splits)),
             "inventory": inputs.splits.inventory.to_dict(),
             "code": code_of(inputs.config),
             "processes": inputs.group.world_size,
-            "tally": RunningMetrics.of(inputs.config.Metric.Train),
         }
-        if checkpoint and inputs.group.is_main:
-            fields["tally"] = RunningMetrics(**checkpoint.progress["tally"])
-        return cls(**fields)
+        progress = cls(**fields, train_metrics=metrics)
+        if checkpoint and progress.metric is not None:
+            if "best_epoch" not in fields:  # Format 1.
+                scores = [line["eval_top1"] or 0 for line in progress.history]
+                progress.best_epoch = scores.index(max(scores)) + 1
+            if not inputs.splits.val:
+                progress.metric = None
+            elif progress.scores_other_images(checkpoint):
+                progress.metric_is_stale = True
+        return progress
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"tally" if k == "train_metrics" else k: it for k, it in asdict(self).items()}
 
-    def improves(self, top1: float, loss: float, epoch: int) -> bool:
+    def scores_other_images(self, checkpoint: Checkpoint) -> bool:
+        then = Fingerprints.stored_in(checkpoint.progress)
+        return not Fingerprints(self.data, self.pictures).agree(then, slice(1, None))
+
+    def improves(self, metrics: RunningMetrics, epoch: int) -> bool:
         """Whether these scores beat `best_model`'s, and so replace them. The loss breaks a tie."""
+        top1, loss = metrics.top1, metrics.loss
         if self.metric is None or top1 > self.metric:
             self.best_epoch = epoch
         elif top1 < self.metric or loss >= self.best_loss:
@@ -70,18 +78,18 @@ class Progress:
         self.metric, self.best_loss = top1, loss
         return True
 
-    def close_epoch(self, lr: float, scores: dict[str, Any], next_tally: RunningMetrics) -> None:
-        self.epoch += 1
+    def close_epoch(self, lr: float, scores: RunningMetrics | None) -> None:
+        self.epoch, trained = self.epoch + 1, self.train_metrics
         line = {
             "epoch": self.epoch,
             "lr": lr,
-            "train_loss": self.tally.loss,
-            "train_top1": self.tally.accuracies()["top1"],
-            **{f"eval_{name}": value for name, value in scores.items()},
-            "images_per_second": self.tally.images / self.seconds,
+            "train_loss": trained.loss,
+            "train_top1": trained.top1,
+            **(scores.prefixed("eval_") if scores else dict.fromkeys(_EVAL_KEYS)),
+            "images_per_second": trained.images / self.seconds,
         }
         self.history.append(line)
-        self.step, self.seconds, self.tally = 0, 0.0, next_tally
+        self.step, self.seconds, self.train_metrics = 0, 0.0, trained.emptied()
 
     def finished(self, config: Config) -> str | None:
         """Why there is nothing left to train, if that is so."""

@@ -83,13 +83,10 @@ def _inputs_of_new_run(config: Config, group: ProcessGroup) -> TrainingInputs:
         return TrainingInputs.of(config, group)
     file = read_weights(config.Global.pretrained_model)
     if progress := progress_beside(file):
-        no_data = config.updated(
-            {"DataLoader": None}
-        )  # These images may have nothing to do with it.
+        no_data = config.updated({"DataLoader": None})  # These images may be quite other ones.
         past = format_1.inventory(progress, no_data, file.record.class_names, file.path.parent)
-        return TrainingInputs.of(
-            config, group, Inventory(trained=past.trained, held_out=past.held_out)
-        )
+        seen = Inventory(trained=past.trained, held_out=past.held_out)
+        return TrainingInputs.of(config, group, seen)
     inputs = TrainingInputs.of(config, group)
     if (file.record.trained_on or file.record.checkpoint) and len(inputs.splits.inventory.held_out):
         log.warning(
@@ -136,8 +133,7 @@ def _refuse(differences: list[str], config: Config) -> None:
 
 
 def _explain_longer_run(saved: Config, config: Config, done: int) -> None:
-    assert config.Optimizer is not None
-    schedule, before, now = config.Optimizer.lr, saved.Global.epochs, config.Global.epochs
+    schedule, before, now = config.optimizer().lr, saved.Global.epochs, config.Global.epochs
     fine = 1000  # Steps an epoch: enough to read the rate off the curve.
     log.warning(
         "Global.epochs rises from %d to %d. The %s schedule is now that of a %d-epoch run: "

@@ -1,8 +1,7 @@
-"""A run's folder, read back: its config, its curves and what its log says of it."""
+"""A run's folder, read back: its config, its curves and its records."""
 
 import json
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import Any
 
 from ppcomo.config import Config, load_config
 from ppcomo.engine.inputs import Fingerprints
+from ppcomo.engine.run_record import RunRecord
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.files import numbered_lines
 from ppcomo.weights.formats import read_pickle
@@ -37,8 +37,7 @@ class Run:
     @property
     def finished(self) -> bool:
         """It has trained all its epochs, or was ended early by its own rule."""
-        last_sitting = self._log.rpartition("INFO: Training ")[2]
-        ended = len(self.metrics) >= self.config.Global.epochs or "INFO: Finished" in last_sitting
+        ended = len(self.metrics) >= self.config.Global.epochs or self._record.finished
         return ended and bool(self.metrics)
 
     @property
@@ -48,13 +47,12 @@ class Run:
 
     @property
     def training_images(self) -> int | None:
-        counts = re.findall(r": (\d+) images of \d+ classes", self._log)
-        return int(counts[-1]) if counts else None
+        return self._record.training_images
 
     @property
     def machines(self) -> list[str]:
         """How each sitting was trained, as in `in float32 with Paddle 3.3.1 on the cpu`."""
-        return re.findall(r"INFO: Training \S+ (.*with .+)", self._log)
+        return self._record.setups
 
     @property
     def fingerprints(self) -> Fingerprints | None:
@@ -77,9 +75,8 @@ class Run:
         return read_pickle(path)[0] | {"inventory": None} if path.exists() else {}
 
     @cached_property
-    def _log(self) -> str:
-        path = self.folder / "train.log"
-        return path.read_text("utf-8", "replace") if path.exists() else ""
+    def _record(self) -> RunRecord:
+        return RunRecord.read(self.folder)
 
 
 def find_runs(folder: Path) -> Iterator[Path]:

@@ -1,6 +1,6 @@
 """Loss and top-k accuracy, summed over images."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -32,8 +32,11 @@ class RunningMetrics:
 
     @classmethod
     def of(cls, metrics: Iterable[TopkAcc]) -> "RunningMetrics":
-        """An empty tally of top-1, top-5 and whatever else the metrics ask for."""
+        """Empty, for top-1, top-5 and whatever else the metrics ask for."""
         return cls(dict.fromkeys(sorted({1, 5}.union(*(metric.topk for metric in metrics))), 0))
+
+    def emptied(self) -> "RunningMetrics":
+        return RunningMetrics(dict.fromkeys(self.hits, 0))
 
     def add(self, logits: np.ndarray, labels: np.ndarray, loss_sum: float) -> None:
         self.loss_sum += loss_sum
@@ -53,8 +56,21 @@ class RunningMetrics:
     def loss(self) -> float:
         return self.loss_sum / max(self.images, 1)
 
+    @property
+    def top1(self) -> float:
+        return self.accuracies()["top1"]
+
     def accuracies(self) -> dict[str, float]:
         return {f"top{k}": hits / max(self.images, 1) for k, hits in self.hits.items()}
 
+    def prefixed(self, prefix: str) -> dict[str, float]:
+        """As metrics.jsonl has them."""
+        return {prefix + name: it for name, it in {"loss": self.loss, **self.accuracies()}.items()}
+
     def scores(self) -> dict[str, float]:
         return {**self.accuracies(), "loss": self.loss, "images": self.images}
+
+
+def figures(values: Mapping[str, float]) -> str:
+    """As PaddleClas's log has them."""
+    return ", ".join(f"{name}: {value:.5f}" for name, value in values.items())

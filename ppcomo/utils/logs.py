@@ -23,21 +23,41 @@ class _LogFile(logging.FileHandler):
 
 
 @contextmanager
+def showing_info() -> Iterator[None]:
+    """Unless the user has given ppcomo's log a level of its own."""
+    logger = logging.getLogger("ppcomo")
+    level = logger.level
+    logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
 def _handled_by(handler: logging.Handler) -> Iterator[None]:
     handler.setFormatter(_FORMAT)
     logger = logging.getLogger("ppcomo")
-    logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        yield
+        with showing_info():
+            yield
     finally:
         logger.removeHandler(handler)
         with suppress(OSError):
             handler.close()
 
 
-def logging_to_console() -> AbstractContextManager[None]:
-    return _handled_by(_AboveProgressBars())
+@contextmanager
+def logging_to_console() -> Iterator[None]:
+    logger = logging.getLogger("ppcomo")
+    # Paddle's import gives the root logger a handler, which would repeat every line.
+    propagates, logger.propagate = logger.propagate, False
+    try:
+        with _handled_by(_AboveProgressBars()):
+            yield
+    finally:
+        logger.propagate = propagates
 
 
 def logging_to(path: Path) -> AbstractContextManager[None]:

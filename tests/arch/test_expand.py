@@ -1,5 +1,3 @@
-import logging
-
 import numpy as np
 import paddle
 import pytest
@@ -99,7 +97,6 @@ def test_our_network_becomes_its_como_variant(name, options):
 
 
 def test_a_users_own_network(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("ppcomo"), "propagate", True)
     model = as_if_trained(OwnNet())
     wider = expand(model, image_size=32)
     assert wider.expanded_layers == ["after_pool", "strided", "block.skip"]

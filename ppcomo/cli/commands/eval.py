@@ -25,10 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     config = config_from(args)
     from ppcomo.backends import init_process_group
-    from ppcomo.engine.evaluation import evaluate
+    from ppcomo.engine.evaluation import evaluate, log_evaluation
     from ppcomo.engine.inputs import evaluation_batches
     from ppcomo.engine.predictions import Predictions
-    from ppcomo.engine.reporting import log_evaluation
     from ppcomo.engine.trained import Trained
 
     group = init_process_group(config.Global.backend, config.Global.device)
@@ -40,9 +39,9 @@ def run(args: Namespace) -> None:
         args.details.mkdir(parents=True, exist_ok=True)
     log.info("Evaluating %s with %s", config.Arch.name, trained.backend.describe())
     predictions = Predictions(batches, trained.class_names)
-    tally = evaluate(trained.backend.predict, batches, trained.config, predictions.observe)
-    log_evaluation(0, tally, config)
+    metrics = evaluate(trained.backend.predict, batches, trained.config, predictions.observe)
+    log_evaluation(0, metrics, config)
     if args.details:
         predictions.write(args.details)
     if group.is_main:
-        print(json.dumps(tally.scores()))
+        print(json.dumps(metrics.scores()))
