@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from ppcomo.backends import ema, mirror_head
-from ppcomo.backends.precise_bn import average_statistics
 from ppcomo.config import Config
 from ppcomo.loss import Loss, Operations
 from ppcomo.models.frameworks import framework
@@ -213,10 +212,20 @@ class Backend(ABC):
         model = self.scored_model
         self._training_mode(model)  # It shows which layers are frozen, by us or by the network.
         layers = self._layers(model).values()
-        norms = [it for it in layers if it.training and isinstance(it, self.batch_norms)]
+        norms: list[Any] = [it for it in layers if it.training and isinstance(it, self.batch_norms)]
         model.eval()
-        if norms:
-            average_statistics(norms, batches, self._predict, self.momentum_name, self._momentum)
+        momenta, seen = [getattr(norm, self.momentum_name) for norm in norms], 0
+        try:
+            for images in filter(len, batches) if norms else ():
+                seen += len(images)  # A batch counts by its images.
+                for norm in norms:
+                    norm.training = True
+                    setattr(norm, self.momentum_name, self._momentum(len(images) / seen))
+                self._predict(images)
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.training = False
+                setattr(norm, self.momentum_name, momentum)
 
     def broadcast_statistics(self) -> None:
         """Each process has batch norm statistics of its own, and the first one's are saved."""

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import logging
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -14,14 +15,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ppcomo.backends.base import Backend
-from ppcomo.backends.torch_compile import should_compile
 from ppcomo.backends.torch_optimizers import TorchOptimizer
 from ppcomo.loss import Operations
 from ppcomo.models import build_model
 from ppcomo.optimizer import Parameter
 from ppcomo.process import thread_count
 from ppcomo.utils.distributed import Messages
+from ppcomo.utils.errors import UserError
 from ppcomo.weights.layout import to_array
+
+log = logging.getLogger(__name__)
 
 
 class TorchBackend(Backend):
@@ -181,3 +184,30 @@ def _disconnect() -> None:
     """End the group's threads, which abort the process if they outlive the interpreter."""
     gc.collect()  # A wrapped model holds the group too.
     torch.distributed.destroy_process_group()
+
+
+def should_compile(to_static: bool | None, device: torch.device) -> bool:
+    """As `Global.to_static` says; by default, on a GPU where that works."""
+    if not (device.type == "cuda" if to_static is None else to_static):
+        return False
+    if (reason := _why_compiling_fails(device)) is None:
+        return True
+    if to_static:
+        raise UserError(
+            f"Global.to_static is true, but torch.compile doesn't work here ({reason}). "
+            "To train without it, add -o Global.to_static=false."
+        )
+    log.warning("Training eagerly, since torch.compile doesn't work here (%s)", reason)
+    return False
+
+
+def _why_compiling_fails(device: torch.device) -> str | None:
+    """One small kernel shows whatever is missing: Triton, a C compiler, a recent card or Python."""
+    try:
+        # A cached graph would prove nothing about this machine.
+        trial = torch.compile(lambda x: x * x + 1, options={"fx_graph_cache": False})
+        trial(torch.ones(8, device=device))
+    except Exception as error:
+        cause = getattr(error, "inner_exception", error)
+        return " ".join([f"{type(cause).__name__}:", *str(cause).strip().splitlines()[:1]])
+    return None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppcomo.utils.components import Component, Components
+from ppcomo.utils.registry import Component, Components
 
 
 class Activation(Component):

@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import Any
 
-from ppcomo.utils.components import Component, Components
+from ppcomo.utils.registry import Component, Components
 
 
 class Combination(Component):

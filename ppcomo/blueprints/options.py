@@ -8,7 +8,7 @@ from pydantic import field_validator
 from ppcomo.blueprints.activations import ACTIVATIONS, IDENTITY, RELU, Activation
 from ppcomo.blueprints.combinations import COMBINATIONS, MAX, Combination
 from ppcomo.blueprints.parts import Como, Conv, Part, Pool
-from ppcomo.utils.components import Named
+from ppcomo.utils.registry import Named
 from ppcomo.utils.settings import Count, Settings
 
 SMALL_IMAGE = 64

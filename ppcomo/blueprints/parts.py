@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from ppcomo.blueprints.activations import IDENTITY, RELU, Activation, ReLU
 from ppcomo.blueprints.combinations import MAX, Combination
-from ppcomo.utils.components import Component
+from ppcomo.utils.registry import Component
 
 Size: TypeAlias = int | tuple[int, int]
 

@@ -1,13 +1,15 @@
-"""ResNet. Its reduction layers are the projection shortcuts."""
+"""ResNet, ResNeXt and SE-ResNet. Their reduction layers are the projection shortcuts."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ppcomo.blueprints.activations import IDENTITY
+from ppcomo.blueprints.activations import IDENTITY, RELU
 from ppcomo.blueprints.options import PlainOptions, ResidualOptions
-from ppcomo.blueprints.parts import Blueprint, Conv, Head, Part, Pool, Residual
+from ppcomo.blueprints.parts import Blueprint, Conv, Head, Part, Pool, Residual, SqueezeExcite
 from ppcomo.blueprints.registry import register_network
 
+CARDINALITY, SE_REDUCTION = 32, 16
 Body = Callable[[int, int, int], list[Conv]]
 """(input channels, the stage's width, stride) -> the convolutions of a residual branch."""
 
@@ -24,6 +26,16 @@ def bottleneck(channels: int, width: int, stride: int) -> list[Conv]:
     ]
 
 
+def grouped_bottleneck(channels: int, width: int, stride: int) -> list[Conv]:
+    """ResNeXt's, 32x4d. As in the repository that the paper cites, the first 1x1 is grouped too."""
+    groups = math.gcd(CARDINALITY, channels, width)  # A narrow network has room for fewer.
+    return [
+        Conv(channels, 2 * width, 1, groups=groups),
+        Conv(2 * width, 2 * width, 3, stride, groups=groups),
+        Conv(2 * width, 4 * width, 1, activation=IDENTITY),
+    ]
+
+
 def stem(options: PlainOptions, channels: int) -> list[Part]:
     if options.large_stem:
         return [Conv(3, channels, 7, stride=2), Pool("max", 3, stride=2, padding=1)]
@@ -34,8 +46,8 @@ def stem(options: PlainOptions, channels: int) -> list[Part]:
 class ResNet:
     body: Body
     depths: Sequence[int]
-    gate: Callable[[int], Part] | None = None
-    """(channels) -> what ends each residual branch."""
+    squeeze_excite: bool = False
+    """As in the repository that the paper cites, an activation comes before it."""
 
     def __call__(self, options: ResidualOptions) -> Blueprint:
         channels = options.width
@@ -47,8 +59,11 @@ class ResNet:
                 convs = self.body(channels, options.width * 2**stage, stride)
                 shortcut = options.projection(channels, convs[-1].out_channels, stride)
                 channels = convs[-1].out_channels
-                gate = [self.gate(channels)] if self.gate else []
-                blocks.append(Residual([*map(options.inner, convs), *gate], shortcut))
+                body: list[Part] = [*map(options.inner, convs)]
+                if self.squeeze_excite:
+                    body[-1] = options.inner(replace(convs[-1], activation=RELU))
+                    body.append(SqueezeExcite(channels, max(1, channels // SE_REDUCTION)))
+                blocks.append(Residual(body, shortcut))
             network[f"stage{stage + 1}"] = blocks
         return network | {"head": Head(channels, options.class_num)}
 
@@ -63,3 +78,9 @@ RESNETS = {
 
 for layers, resnet in RESNETS.items():
     register_network(f"ResNet{layers}", resnet, ResidualOptions)
+    if layers > 18:
+        register_network(
+            f"SE_ResNet{layers}", replace(resnet, squeeze_excite=True), ResidualOptions
+        )
+for layers, depths in {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 4, 36, 3)}.items():
+    register_network(f"ResNeXt{layers}", ResNet(grouped_bottleneck, depths), ResidualOptions)

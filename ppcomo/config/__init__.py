@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ppcomo.config import format_1
 from ppcomo.config.layers import apply_overrides, find_config, parse_override, read_layers
 from ppcomo.config.schema import Config
 from ppcomo.utils.errors import UserError
@@ -24,7 +23,7 @@ def load_config(
         raise UserError(f"{name} is an experiment, not a config. Run `ppcomo reproduce {name}`.")
     given = {parse_override(override)[0] for override in overrides}
     if path.name == "config.yaml" and path.with_name("train.log").exists():
-        tree = format_1.upgraded(tree)
+        tree = _from_format_1(tree)
         if training and "Global.data_dir" in given:  # Other data has its own range.
             overrides = ["Global.pixel_levels=None", *overrides]
         if given & _SHAPING_TRANSFORMS:
@@ -42,7 +41,7 @@ def load_config(
 
 def stored_config(tree: dict[str, Any]) -> Config:
     """The config in a checkpoint."""
-    return validate(Config, format_1.upgraded(tree), "the checkpoint's config")
+    return validate(Config, _from_format_1(tree), "the checkpoint's config")
 
 
 def _unlist_default_transforms(tree: dict[str, Any], source: str) -> None:
@@ -50,3 +49,16 @@ def _unlist_default_transforms(tree: dict[str, Any], source: str) -> None:
     for name, split in config.DataLoader:
         if split and config.has_default_transforms(name):
             tree["DataLoader"][name]["dataset"]["transform_ops"] = None
+
+
+def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
+    """A stored config, with the settings that it lacks at the values that it was trained with."""
+    settings = tree.get("Global")
+    if not isinstance(settings, dict) or "precise_bn" in settings:
+        return tree
+    then = {"transforms": "crop_and_flip", "precise_bn": False, "mirror_head": False}
+    ema = tree.get("EMA")
+    return tree | {
+        "Global": then | settings,
+        "EMA": {"warmup": False} | ema if isinstance(ema, dict) else ema,
+    }

@@ -17,9 +17,9 @@ from ppcomo.data.transform import TRANSFORMS, Preset, Transform, default_transfo
 from ppcomo.loss.cross_entropy import CELoss
 from ppcomo.metric import Metrics
 from ppcomo.optimizer import OPTIMIZERS, Optimizer
-from ppcomo.utils.components import Listed, Named
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.frameworks import FrameworkName
+from ppcomo.utils.registry import Listed, Named
 from ppcomo.utils.settings import (
     INHERITED,
     Amount,

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator, model_validator
 
 from ppcomo.data.source import SOURCES, Source
-from ppcomo.utils.components import Named
 from ppcomo.utils.errors import UserError
+from ppcomo.utils.registry import Named
 from ppcomo.utils.settings import Count, Settings, Whole, key_error
 
 

@@ -13,8 +13,8 @@ from pydantic import Field
 
 from ppcomo.data.images import AS_VIEWED, Decoding, read_image
 from ppcomo.data.transform import BATCH_TRANSFORMS, TRANSFORMS, BatchTransform, Transform
-from ppcomo.utils.components import Component, Components, Listed
 from ppcomo.utils.errors import UserError
+from ppcomo.utils.registry import Component, Components, Listed
 from ppcomo.utils.settings import Count
 
 SOURCES = Components("data set", "ppcomo.data.datasets")

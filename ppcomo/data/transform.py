@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from ppcomo.blueprints.options import SMALL_IMAGE
 from ppcomo.data.rng import BatchRng
-from ppcomo.utils.components import Component, Components
+from ppcomo.utils.registry import Component, Components
 from ppcomo.utils.settings import Count, Whole
 
 TRANSFORMS = Components("transform", "ppcomo.data.transforms")

@@ -16,9 +16,9 @@ from pydantic import Field, TypeAdapter
 
 from ppcomo.data.levels import Levels
 from ppcomo.data.transform import TRANSFORMS, Transform
-from ppcomo.utils.components import Listed
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.files import read_text, write_text
+from ppcomo.utils.registry import Listed
 from ppcomo.utils.settings import Count, Settings, validate
 from ppcomo.utils.staging import StagedFolder
 

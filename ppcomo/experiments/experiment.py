@@ -15,8 +15,8 @@ from ppcomo.config.layers import apply_overrides, find_config, parse_override, s
 from ppcomo.config.yaml_text import read_yaml
 from ppcomo.experiments.finisher import FINISHERS, Finisher
 from ppcomo.experiments.variants import dataset, family, flatten
-from ppcomo.utils.components import Named
 from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.registry import Named
 from ppcomo.utils.settings import Settings, Whole, key_error, validate
 
 MAX_RUNS = 2000

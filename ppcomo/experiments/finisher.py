@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ppcomo.experiments.runs import Run
-from ppcomo.utils.components import Component, Components
+from ppcomo.utils.registry import Component, Components
 
 FINISHERS = Components("finishing step", "ppcomo.experiments.finishers")
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ppcomo.utils.arrays import log_softmax
-from ppcomo.utils.components import Component, Components
 from ppcomo.utils.errors import UserError
+from ppcomo.utils.registry import Component, Components
 
 
 @dataclass(frozen=True)

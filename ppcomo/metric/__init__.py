@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import BeforeValidator
 
-from ppcomo.utils.components import Component, Components, Listed
+from ppcomo.utils.registry import Component, Components, Listed
 from ppcomo.utils.settings import Count
 
 _METRICS = Components("metric", __name__)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from ppcomo.optimizer.learning_rate import SCHEDULES, Schedule
-from ppcomo.utils.components import Component, Components, Named
 from ppcomo.utils.errors import UserError
+from ppcomo.utils.registry import Component, Components, Named
 from ppcomo.utils.settings import Amount, Settings, key_error
 
 

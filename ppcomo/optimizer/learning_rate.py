@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from ppcomo.utils.components import Component, Components
+from ppcomo.utils.registry import Component, Components
 from ppcomo.utils.settings import INHERITED, Amount, key_error
 
 log = logging.getLogger(__name__)
