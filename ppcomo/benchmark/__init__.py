@@ -1,1 +1,11 @@
-"""`ppcomo benchmark`. Each module in `suites/` is a suite, whose `run(request)` returns a table."""
+"""`ppcomo benchmark`. A suite is a function that returns a table; its docstring is the title."""
+
+SUITES = {
+    "commands": "ppcomo.benchmark.commands:commands",
+    "dissection": "ppcomo.benchmark.dissection:dissection",
+    "evaluation": "ppcomo.benchmark.networks:evaluation",
+    "input": "ppcomo.benchmark.input:input_pipeline",
+    "serving": "ppcomo.benchmark.serving:serving",
+    "startup": "ppcomo.benchmark.commands:startup",
+    "training": "ppcomo.benchmark.networks:training",
+}

@@ -1,28 +1,26 @@
-"""The contenders that train or evaluate a network, and the table of their results."""
+"""The suites that train or evaluate a network, in ppcomo and in its peers."""
 
 import os
-import statistics
-import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
+from statistics import geometric_mean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from ppcomo import process
-from ppcomo.benchmark.contest import Contender, Result, Tick, compete
-from ppcomo.benchmark.timing import Request
-from ppcomo.config import Config, load_config
+from ppcomo.benchmark.samples import CLASSES
+from ppcomo.benchmark.timing import AfterStep, Measurement, Options, interleave_processes
+from ppcomo.config import Config
 from ppcomo.data.source import SOURCES, Dataset, Source
-from ppcomo.data.source import Request as DataRequest
 from ppcomo.models import build_model
-from ppcomo.utils.errors import UserError, suggest
+from ppcomo.utils.errors import UserError
 from ppcomo.utils.frameworks import is_installed
 from ppcomo.utils.tables import markdown_table
-
-CLASSES = 100
 
 
 class Noise(Source):
@@ -30,65 +28,61 @@ class Noise(Source):
 
     side: int
 
-    def read(self, request: DataRequest) -> Dataset:
+    def read(self, request: object) -> Dataset:
         count, side, random = 500_000, self.side, np.random.default_rng(0)
         pixels = random.integers(256, size=3 * (count + side * side), dtype=np.uint8)
-        images = np.lib.stride_tricks.as_strided(
-            pixels, (count, side, side, 3), (3, 3 * side, 3, 1)
-        )
+        shape, strides = (count, side, side, 3), (3, 3 * side, 3, 1)
+        images = np.lib.stride_tricks.as_strided(pixels, shape, strides)
         return Dataset(images, random.integers(CLASSES, size=count))
 
 
 @dataclass(frozen=True)
 class Case:
+    """A row of the table."""
+
     model: str
+    precision: str
     size: int
     batch: int
-    precision: str
     training: bool
-    overrides: tuple[str, ...]
+    options: Options
     folder: str
 
-    def config(self, *overrides: str) -> Config:
-        if Noise.__name__ not in SOURCES.entries:
-            SOURCES.register(Noise)
+    def config(self, *settings: str) -> Config:
+        SOURCES.register(Noise)  # Only in the contender's own process.
         dataset = f"{{name: Noise, side: {self.size}}}"
         split = f"{{dataset: {dataset}, sampler: {{batch_size: {self.batch}}}}}"
-        settings = [
-            f"Arch={{name: {self.model}, class_num: {CLASSES}}}",
-            f"Global.image_shape=[3, {self.size}, {self.size}]",
+        settings += (
             f"Global.output_dir={Path(self.folder, str(os.getpid()))}",
             *("Global.eval_during_train=false", "Global.use_visualdl=false", "Global.device=cpu"),
             *(f"AMP.{key}={self.precision == 'bf16'}" for key in ("use_amp", "use_fp16_test")),
             *(f"DataLoader.{name}={split}" for name in ("Train", "Eval")),
-        ]
-        return load_config("base/paper", [*settings, *overrides, *self.overrides])
+        )
+        return self.options.config(self.model, self.size, CLASSES, *settings)
 
 
-def ours(case: Case, tick: Tick, *, stock: bool = False) -> None:
+def ours(case: Case, after_step: AfterStep, *, stock: bool = False) -> None:
     """What `ppcomo train` and `ppcomo eval` run, the input pipeline and the metrics included."""
     from ppcomo.backends import create_backend
     from ppcomo.engine.evaluation import evaluate
     from ppcomo.engine.inputs import evaluation_batches
     from ppcomo.engine.trainer import train
 
-    if stock:
-        os.environ["OMP_NUM_THREADS"] = "1"
     process.quieten() if stock else process.tune()
     config = case.config(f"Global.tuned_kernels={not stock}")
     if case.training:
-        train(config, after_step=tick)
+        train(config, after_step=after_step)
     else:
         dataset = config.split("Eval").dataset.load(Path(), train=False)
         batches, predict = evaluation_batches(config, dataset), create_backend(config).predict
-        evaluate(predict, batches, config, lambda batch, _: tick(len(batch)))
+        evaluate(predict, batches, config, lambda batch, _: after_step(len(batch)))
 
 
-def without_como(case: Case, tick: Tick) -> None:
-    ours(replace(case, model=case.model.removesuffix("_COMO")), tick)
+def without_como(case: Case, after_step: AfterStep) -> None:
+    ours(replace(case, model=case.model.removesuffix("_COMO")), after_step)
 
 
-def pytorch(case: Case, tick: Tick, *, keep_memory: bool = False) -> None:
+def pytorch(case: Case, after_step: AfterStep, *, keep_memory: bool = False) -> None:
     """The loop that a PyTorch user would write, channels-last, on a batch that is ready."""
     if keep_memory:
         process.keep_freed_memory()
@@ -105,14 +99,14 @@ def pytorch(case: Case, tick: Tick, *, keep_memory: bool = False) -> None:
         with torch.no_grad(), autocast:  # Entered once, so that it keeps the weights it has cast.
             while True:
                 model(images)
-                tick(case.batch)
+                after_step(case.batch)
     while True:
         with autocast:
             loss = torch.nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        tick(case.batch)
+        after_step(case.batch)
 
 
 PEERS: dict[str, tuple[str, str, Any]] = {
@@ -122,46 +116,58 @@ PEERS: dict[str, tuple[str, str, Any]] = {
     "plain": ("ppcomo without COMO", "paddle", without_como),
 }
 """By its name in `--peers`: a peer's title, the package that it needs, and its loop."""
-USUAL_PEERS = ("torch", "torch-malloc", "paddle")
+DEFAULT_PEERS = ("torch", "torch-malloc", "paddle")
+STOCK = PEERS["paddle"][0]
+"""It runs as under PaddleClas: on one thread, and only in fp32."""
 
 
-def compare(request: Request, *, training: bool) -> str:
-    if unknown := sorted({*request.peers} - PEERS.keys()):
-        raise UserError(f"{unknown[0]} is not a peer in this suite. {suggest(unknown[0], PEERS)}")
-    if "int8" in request.precisions:
+def training(options: Options) -> str:
+    """Training: images a second, and peak memory"""
+    return _compare(options, training=True)
+
+
+def evaluation(options: Options) -> str:
+    """Evaluation: images a second, and peak memory"""
+    return _compare(options, training=False)
+
+
+def _compare(options: Options, *, training: bool) -> str:
+    options.check_peers(PEERS)
+    if "int8" in options.precisions:
         raise UserError("int8 is for the serving suite; networks train in fp32 or bf16")
-    peers = [name for name in request.peers or USUAL_PEERS if is_installed(PEERS[name][1])]
-    rows = []
-    ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for precision in request.precisions or ["fp32"]:
-        for model, size, batch in request.cases():
-            with tempfile.TemporaryDirectory() as folder:
-                case = Case(model, size, batch, precision, training, (*request.overrides,), folder)
-                contenders: dict[str, Contender] = {"ours": partial(ours, case)}
-                for name in peers:
-                    if name != "paddle" or precision == "fp32":
-                        contenders[name] = partial(PEERS[name][2], case)
-                results = compete(contenders, request)
-            apart = "" if all(result.took_turns for result in results.values()) else " †"
-            row = [model + apart, precision, size, batch, _cell(results.get("ours"))]
-            for name in peers:
-                row += [_cell(results.get(name)) if name in contenders else "", ""]
-                if {"ours", name} <= results.keys():
-                    ratio = results["ours"].rate.median / results[name].rate.median
-                    ratios[name, precision].append(ratio)
-                    row[-1] = f"{ratio:.2f}"
-            rows.append(row)
+    chosen = map(PEERS.__getitem__, options.peers or DEFAULT_PEERS)
+    peers = {title: loop for title, package, loop in chosen if is_installed(package)}
+    rows, ratios = [], defaultdict(list)
+    for precision, (model, size), batch in product(
+        options.precisions or ["fp32"],
+        options.networks("ResNet18_COMO", 32),
+        options.batches or [128],
+    ):
+        with TemporaryDirectory() as folder:
+            case = Case(model, precision, size, batch, training, options, folder)
+            loops = {title: partial(it, case) for title, it in ({"ppcomo": ours} | peers).items()}
+            if precision != "fp32":
+                loops.pop(STOCK, None)
+            results = interleave_processes(loops, options, one_thread=[STOCK])
+        apart = "" if all(result.took_turns for result in results.values()) else " †"
+        row = [model + apart, precision, size, batch, _cell(results.get("ppcomo"))]
+        for peer in peers:
+            row += [_cell(results.get(peer)) if peer in loops else "", ""]
+            if {"ppcomo", peer} <= results.keys():
+                ratio = results["ppcomo"].median / results[peer].median
+                ratios[f"{peer} in {precision}"].append(ratio)
+                row[-1] = f"{ratio:.2f}"
+        rows.append(row)
     header = ["model", "precision", "pixels", "batch", "ppcomo"]
-    header += [title for name in peers for title in (PEERS[name][0], "ratio")]
+    header += [title for peer in peers for title in (peer, "ratio")]
     notes = [
-        f"- Against {PEERS[name][0]} in {precision}: geometric mean "
-        f"{statistics.geometric_mean(seen):.2f}, least {min(seen):.2f}"
-        for (name, precision), seen in ratios.items()
+        f"- Against {peer}: geometric mean {geometric_mean(seen):.2f}, least {min(seen):.2f}"
+        for peer, seen in ratios.items()
     ]
     if any("†" in str(row[0]) for row in rows):
         notes.append("- † Timed one after another, for want of memory")
     return "\n".join([markdown_table(header, rows, left=2), "", *notes])
 
 
-def _cell(result: Result | None) -> str:
-    return f"{result.rate}, {result.peak_bytes / 1e9:.2f} GB" if result else "out of memory"
+def _cell(result: Measurement | None) -> str:
+    return f"{result}, {result.peak_bytes / 1e9:.2f} GB" if result else "out of memory"

@@ -1,14 +1,36 @@
 """Timing contenders side by side. Machines drift, so they take turns and only ratios count."""
 
+import math
+import os
+import pickle
+import platform
+import signal
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib import metadata
 from itertools import product
+from pathlib import Path
+from subprocess import PIPE, Popen
 from time import perf_counter
+from typing import Any
+
+import psutil
+
+from ppcomo.config import Config, load_config
+from ppcomo.process import thread_count
+from ppcomo.utils import user_code
+from ppcomo.utils.errors import RunError, UserError, suggest
+
+AfterStep = Callable[[int], None]
+Loop = Callable[[AfterStep], None]
+"""Works for ever, and reports the number of images after each step."""
 
 
 @dataclass(frozen=True)
-class Request:
+class Options:
     """What the user asked to time. A suite uses its own default for whatever is empty."""
 
     models: Sequence[str] = ()
@@ -21,39 +43,161 @@ class Request:
     seconds: float = 1.0
     """The least length of one contender's turn."""
 
-    def cases(self) -> Iterator[tuple[str, int, int]]:
-        """Model, image size and batch size."""
-        return product(self.models or ["ResNet18_COMO"], self.sizes or [32], self.batches or [128])
+    def networks(self, model: str, size: int) -> list[tuple[str, int]]:
+        return list(product(self.models or [model], self.sizes or [size]))
+
+    def check_peers(self, known: Collection[str]) -> None:
+        for peer in self.peers:
+            if peer not in known:
+                raise UserError(f"{peer} is not a peer in this suite. {suggest(peer, known)}")
+
+    def config(self, model: str, size: int, classes: int, *settings: str) -> Config:
+        arch, shape = f"{{name: {model}, class_num: {classes}}}", f"[3, {size}, {size}]"
+        settings = f"Arch={arch}", f"Global.image_shape={shape}", *settings, *self.overrides
+        return load_config("base/paper", settings)
 
 
-@dataclass(frozen=True)
-class Measured:
-    median: float
-    spread: float
-    """Half the range of the rounds, as a share of the median."""
-    rounds: int
+@dataclass
+class Measurement:
+    rounds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+    took_turns: bool = True
+    """False if the contenders' processes were too large to be alive together."""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+    @property
+    def spread(self) -> float:
+        """Half the range of the rounds, as a share of the median."""
+        return (max(self.rounds) - min(self.rounds)) / 2 / self.median
 
     def __str__(self) -> str:
         digits = 0 if self.median >= 100 else 1 if self.median >= 10 else 2
-        return f"{self.median:,.{digits}f}" + f" ±{self.spread:.0%}" * (self.rounds > 1)
+        return f"{self.median:,.{digits}f}" + f" ±{self.spread:.0%}" * (len(self.rounds) > 1)
 
 
-def rate(work: Callable[[], object], items: int, seconds: float) -> float:
-    """Items a second, where one call of `work` handles `items`, over at least `seconds`."""
+def describe_machine() -> str:
+    facts = [f"{platform.system()} on {platform.machine()}", f"{thread_count()} threads"]
+    for package in ("paddlepaddle", "paddlepaddle-gpu", "torch", "onnxruntime", "openvino"):
+        with suppress(metadata.PackageNotFoundError):
+            facts.append(f"{package} {metadata.version(package)}")
+    return ", ".join(facts)
+
+
+def seconds_per_call(work: Callable[[], object], at_least: float = 0) -> float:
+    """The mean of one call, or of as many as fill `at_least` seconds."""
     calls, start = 0, perf_counter()
-    while not calls or perf_counter() - start < seconds:
+    while not calls or perf_counter() - start < at_least:
         work()
         calls += 1
-    return calls * items / (perf_counter() - start)
+    return (perf_counter() - start) / calls
 
 
-def interleave(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Measured]:
+def interleave(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Measurement]:
     """Call each contender's turn, which returns its figure, once a round. Warm them up first."""
-    figures: dict[str, list[float]] = {name: [] for name in turns}
-    for _ in range(rounds):
-        for name, turn in turns.items():
-            figures[name].append(turn())
-    return {
-        name: Measured(mid := statistics.median(seen), (max(seen) - min(seen)) / 2 / mid, rounds)
-        for name, seen in figures.items()
-    }
+    results = {name: Measurement() for name in turns}
+    for _, name in product(range(rounds), turns):
+        results[name].rounds.append(turns[name]())
+    return results
+
+
+@contextmanager
+def start_python(*arguments: str, one_thread: bool = False, **options: Any) -> Iterator[Any]:
+    """A child process, whose output is piped here, and which ends with the block."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if one_thread:
+        environment["OMP_NUM_THREADS"] = "1"
+    elif environment.get("OMP_NUM_THREADS") == "1" and thread_count() > 1:
+        del environment["OMP_NUM_THREADS"]  # Importing Paddle set it, not the user.
+    with Popen([sys.executable, *arguments], env=environment, stdout=PIPE, **options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def interleave_processes(
+    loops: Mapping[str, Loop], options: Options, one_thread: Collection[str] = ()
+) -> dict[str, Measurement]:
+    """Images a second, with a process for each loop. One that runs out of memory has no result."""
+    results, waiting = {}, list(loops)
+    while waiting:
+        with ExitStack() as stack, suppress(MemoryError):
+            alive: dict[str, _Worker] = {}
+            while waiting and _has_room(alive.values()):
+                name = waiting.pop(0)
+                child = start_python("-m", __name__, one_thread=name in one_thread, stdin=PIPE)
+                with suppress(MemoryError):
+                    alive[name] = _Worker(stack.enter_context(child), loops[name], options.seconds)
+            rates = interleave({name: it.turn for name, it in alive.items()}, options.rounds)
+            for name, it in alive.items():
+                together = len(alive) == len(loops)
+                results[name] = Measurement(rates[name].rounds, it.peak_bytes, together)
+    return results
+
+
+class _Worker:
+    """Hands a loop to `_work` in a child process, and waits for its first step, the warm-up."""
+
+    def __init__(self, child: Any, loop: Loop, seconds: float) -> None:
+        self._child = child
+        self.turn((loop, seconds, user_code.imported))
+
+    def turn(self, message: object = None) -> float:
+        try:
+            os.write(self._child.stdin.fileno(), pickle.dumps(message))
+            answer = pickle.load(self._child.stdout)
+        except (EOFError, BrokenPipeError):
+            if self._child.wait() == -9:  # How Linux ends a process when memory runs out.
+                raise MemoryError from None
+            raise RunError("a contender crashed; its own message is above") from None
+        if isinstance(answer, Exception):
+            raise answer
+        rate, self.peak_bytes = answer
+        return rate
+
+
+def _has_room(alive: Collection[_Worker]) -> bool:
+    return all(psutil.virtual_memory().available > 2.5 * it.peak_bytes for it in alive)
+
+
+def _work() -> None:
+    """The child's side: it times its loop's steps, and stands still between its turns."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = os.dup(1)
+    os.dup2(2, 1)
+    with suppress(OSError):  # If memory runs out, Linux should end this and nothing of the user's.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    loop, seconds, files = pickle.load(sys.stdin.buffer)
+    images, start = 0, -math.inf  # The first step is a turn of its own.
+
+    def after_step(count: int) -> None:
+        nonlocal images, start
+        images += count
+        if (elapsed := perf_counter() - start) > seconds:
+            os.write(parent, pickle.dumps((images / elapsed, _peak_bytes())))
+            pickle.load(sys.stdin.buffer)
+            images, start = 0, perf_counter()
+
+    try:
+        for file in files:
+            user_code.import_file(file)
+        loop(after_step)
+    except (UserError, RunError) as error:
+        os.write(parent, pickle.dumps(error))
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # Where getrusage would start from the parent's peak.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+if __name__ == "__main__":
+    _work()

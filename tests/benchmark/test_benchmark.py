@@ -1,8 +1,30 @@
 """That the benchmark runs and reports. What it measures is never asserted."""
 
+import os
 import re
+import sys
+from functools import partial
+from pathlib import Path
 
-from ppcomo.benchmark.timing import interleave
+import pytest
+
+from ppcomo.benchmark import commands, timing
+from ppcomo.benchmark.timing import Options, interleave, interleave_processes
+from ppcomo.process import thread_count
+from ppcomo.utils.errors import RunError
+
+QUICK = Options(rounds=2, seconds=0)
+
+
+def note_threads(file, after_step):
+    Path(file).write_text(f"{os.getenv('OMP_NUM_THREADS')} {thread_count()}")
+    print("This is no answer to the parent", flush=True)
+    while True:
+        after_step(1)
+
+
+def die(signal, after_step):
+    os.kill(os.getpid(), signal)
 
 
 def test_contenders_take_turns():
@@ -25,3 +47,33 @@ def test_training_is_timed_beside_its_peers(cli):
 def test_a_mistake_in_a_contender_reaches_the_user(cli):
     cli("benchmark", "evaluation", "--models", "ResNet19").refused("ResNet19 is not a known model")
     cli("benchmark", "trainig").refused("Did you mean training?")
+
+
+def test_only_the_contender_that_asks_for_one_thread_starts_with_one(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # As Paddle's import leaves it,
+    monkeypatch.setattr(timing, "thread_count", lambda: 4)  # which `thread_count` sees through.
+    loops = {name: partial(note_threads, name) for name in ("ours", "stock")}
+    results = interleave_processes(loops, QUICK, one_thread=["stock"])
+    assert [(len(it.rounds), it.took_turns) for it in results.values()] == [(2, True)] * 2
+    assert Path("ours").read_text().startswith("None ")
+    assert Path("stock").read_text() == "1 1"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_a_contender_that_is_killed_has_no_result_and_one_that_crashes_is_an_error():
+    loops = {"large": partial(die, 9), "small": partial(note_threads, "note")}
+    results = interleave_processes(loops, QUICK)
+    assert {name: it.took_turns for name, it in results.items()} == {"small": False}
+    with pytest.raises(RunError, match="crashed"):
+        interleave_processes({"broken": partial(die, 15)}, QUICK)
+
+
+@pytest.mark.full
+def test_every_command_is_timed_beside_paddleclas_if_that_is_at_hand(cli, monkeypatch):
+    workload = commands.Workload("VGG11_COMO", 4, 80, (120, 90), 4, 2)
+    monkeypatch.setattr(commands, "WORKLOADS", [workload])
+    out = cli("benchmark", "commands").ok().out
+    assert len(re.findall(r"(?m)^\| [^|]+ \| +\d+\.\d\d \|", out)) == 20
+    assert bool(re.search(r"\| train +(\| +[\d.]+ ){2}\|", out)) == bool(
+        os.getenv("PADDLECLAS_SRC")
+    )

@@ -1,14 +1,12 @@
 """Time ppcomo beside its peers on this machine. Run it while nothing else does."""
 
-import importlib
 import pkgutil
 from argparse import ArgumentParser, Namespace
 
-from ppcomo.benchmark import suites
+from ppcomo.benchmark import SUITES
 from ppcomo.cli.arguments import add_overrides, positive
 from ppcomo.utils.errors import UserError, suggest
 
-SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 DEFAULT_SUITES = ["training", "evaluation", "input", "startup"]
 
 
@@ -35,14 +33,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ppcomo.benchmark.machine import describe_machine
-    from ppcomo.benchmark.timing import Request
+    from ppcomo.benchmark.timing import Options, describe_machine
 
     for name in args.suites:
         if name not in SUITES:
             raise UserError(f"{name} is not a suite. {suggest(name, SUITES)}")
-    request = Request(**{field: getattr(args, field) for field in Request.__dataclass_fields__})
+    options = Options(**{field: getattr(args, field) for field in Options.__dataclass_fields__})
     print(describe_machine(), flush=True)
     for name in args.suites or DEFAULT_SUITES:
-        suite = importlib.import_module(f"{suites.__name__}.{name}")
-        print(f"\n## {suite.__doc__}\n\n{suite.run(request)}", flush=True)
+        suite = pkgutil.resolve_name(SUITES[name])
+        print(f"\n## {suite.__doc__.strip()}\n\n{suite(options)}", flush=True)
