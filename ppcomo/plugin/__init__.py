@@ -2,8 +2,10 @@
 
 import importlib
 import importlib.util
-import inspect
+import sys
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +20,8 @@ _ARCH_MODULES = {"ppcls": "ppcls.arch", "paddleclas": "paddleclas.ppcls.arch"}
 """A checkout's package and the wheel's, with the module in which each looks a backbone up."""
 _FOR_THE_ENGINE = ("infer_add_softmax", "infer_output_key", "infer_model_name", "is_rec")
 _FOR_THESEUS = ("return_patterns", "return_stages", "freeze_befor", "stop_after")
+_BUILDING: ContextVar[tuple[Mapping[str, Any], str]] = ContextVar("building", default=({}, "train"))
+"""While PaddleClas's `build_model` runs: its config's `Global` section, and its mode."""
 
 
 def register(package: str | None = None) -> list[str]:
@@ -45,6 +49,7 @@ def register(package: str | None = None) -> list[str]:
                 registered.add(name)
                 for home in homes:
                     setattr(home, name, _factory(name, arch))
+        _wrap_build_model(arch)
         for container in (arch.RecModel, arch.DistillationModel):
             check_weights_of(container)
     return [name for name in list_models() if name in registered]
@@ -60,8 +65,8 @@ def _factory(name: str, arch: ModuleType) -> Callable[..., Any]:
     def make(pretrained: bool | str | None = False, **given: Any) -> Any:
         from ppcomo.plugin.backbone import as_backbone, check_stem
 
-        settings, training = _engine_settings(arch)
-        replaced_later = bool(settings.get("pretrained_model"))
+        settings, mode = _BUILDING.get()
+        training, replaced_later = mode == "train", bool(settings.get("pretrained_model"))
         if pretrained is True and not replaced_later:
             raise UserError(f"{name}: `pretrained: True` {NO_WEIGHTS}")
         options = {k: v for k, v in without_neutral(given).items() if k not in _FOR_THE_ENGINE}
@@ -70,9 +75,11 @@ def _factory(name: str, arch: ModuleType) -> Callable[..., Any]:
         if shape := settings.get("image_shape"):
             options.setdefault("image_size", max(shape[1:]))
         model = as_backbone(build_model(name, **options), arch.TheseusLayer, training=training)
-        model.init_net(
-            [stage for stage in model._sub_layers if stage.startswith("stage")], **surgery
-        )
+        if any(it is not None for it in surgery.values()):
+            if not hasattr(model, "init_net"):
+                raise UserError(f"{name}: {', '.join(surgery)} need PaddleClas 2.6")
+            stages = [stage for stage in model._sub_layers if stage.startswith("stage")]
+            model.init_net(stages, **surgery)
         if stem_is_implied and settings and training and not settings.get("checkpoints"):
             check_stem(model)
         if pretrained and pretrained is not True:
@@ -83,15 +90,21 @@ def _factory(name: str, arch: ModuleType) -> Callable[..., Any]:
     return make
 
 
-def _engine_settings(arch: ModuleType) -> tuple[Mapping[str, Any], bool]:
-    """The `Global` section of the config being built, if any, and whether it is for training.
+@cache
+def _wrap_build_model(arch: ModuleType) -> None:
+    """PaddleClas hands a factory neither the image size nor the mode, so a wrapper notes them."""
+    original = arch.build_model
 
-    PaddleClas hands a factory neither, so they are read from the caller. A wrapper around its
-    `build_model` would miss every module that imported that before `register` ran.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not arch.build_model.__code__:
-        frame = frame.f_back
-    if frame is None:
-        return {}, True
-    return frame.f_locals["config"].get("Global") or {}, frame.f_locals["mode"] == "train"
+    @wraps(original)
+    def wrapper(config: Mapping[str, Any], mode: str = "train") -> Any:
+        token = _BUILDING.set((config.get("Global") or {}, mode))
+        try:
+            return original(config, mode)
+        finally:
+            _BUILDING.reset(token)
+
+    # Its engine, or the user's script, may have imported the function already, under any name.
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+            names.update({name: wrapper for name, it in list(names.items()) if it is original})

@@ -1,6 +1,7 @@
 """Our networks as backbones of the wheel, and of a checkout if there is one."""
 
 import copy
+import subprocess
 import sys
 
 import numpy as np
@@ -75,6 +76,33 @@ def test_the_stem_suits_the_image_size(build, size, options, kernel):
     alone = build(NARROW | options, size)
     inside = build({"name": "RecModel", "Backbone": NARROW | options}, size).backbone
     assert alone.stem[0].conv.weight.shape[-1] == inside.stem[0].conv.weight.shape[-1] == kernel
+
+
+IMPORTED_FIRST = """
+import ppcomo
+from paddleclas.ppcls.arch import build_model
+from paddleclas.ppcls.arch import build_model as under_another_name
+from paddleclas.ppcls import arch
+
+ppcomo.plugin.register()
+ppcomo.plugin.register()
+section = {"name": "ResNet18_COMO", "class_num": 5, "width": 4}
+for build in (build_model, under_another_name, arch.build_model):
+    model = build({"Global": {"image_shape": [3, 32, 32]}, "Arch": section}, mode="eval")
+    assert (model.stem[0].conv.weight.shape[-1], model.for_training) == (3, False)
+"""
+
+
+def test_a_build_model_that_was_imported_before_register_knows_the_config():
+    from_wheel()
+    subprocess.run([sys.executable, "-c", IMPORTED_FIRST], check=True)
+
+
+def test_a_config_reaches_no_later_network(build, arch):
+    with pytest.raises(UserError, match="splitz"):
+        build(NARROW | {"splitz": 3}, mode="eval")
+    model = arch.ResNet18_COMO(class_num=5, width=4)
+    assert (model.stem[0].conv.weight.shape[-1], model.for_training) == (7, True)
 
 
 def test_weights_go_both_ways(build):
