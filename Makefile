@@ -12,6 +12,8 @@ SAMPLES := output/digits/samples
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # PyPI's only paddlepaddle-gpu is 2.6.2, so the core is also tested on that version's CPU build.
 OLD_PADDLE := .venv/paddle-2.6
+# PyPI's last PaddleClas wheel with the engine in it. Later engines need a checkout.
+OLD_PADDLECLAS := .venv/paddleclas-2.4
 CORE := arch/test_como backends/test_backends weights/test_weights engine/test_runs \
 	engine/test_stored_formats onednn/test_tuned_layers
 
@@ -32,10 +34,11 @@ lint: .venv/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: lint $(OLD_PADDLE)
+test: lint $(OLD_PADDLE) $(OLD_PADDLECLAS)
 	$(PYTEST) $(SELECT)
 	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(PYTEST) $(CORE:%=tests/%.py)
 
+# Fails unless PADDLECLAS_SRC names a checkout of PaddleClas.
 test-all: SELECT := -m "not release"
 test-all: test
 
@@ -65,3 +68,6 @@ test-release: .venv/installed-for-tests
 
 $(OLD_PADDLE): | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --no-deps --target $@ paddlepaddle==2.6.2 astor decorator
+
+$(OLD_PADDLECLAS): | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --no-deps --target $@ paddleclas==2.4.2

@@ -1,6 +1,10 @@
-"""PaddleClas's own scripts, run on CIFAR-100 folders through `ppcomo paddleclas`."""
+"""PaddleClas's own engine, run on CIFAR-100 folders through `ppcomo paddleclas`.
+
+Each test runs in the engine of the 2.4 wheel, which `make test` installs, and in a checkout's.
+"""
 
 import ast
+import os
 import re
 import shutil
 import subprocess
@@ -8,27 +12,63 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 import yaml
+from helpers import ROOT
 from paddleclas_sources import CHECKOUT, needs_checkout
 
 from ppcomo import build_model, load_weights
 from ppcomo.arch import trace
 from ppcomo.data.images import find_images, read_image
+from ppcomo.deploy.runtimes import load_runtime
 from ppcomo.weights.formats import read_weights
 
-pytestmark = needs_checkout
 CONFIG = Path(__file__).with_name("cifar100_folders.yaml")
 BIN = Path(sys.executable).parent
+OLD_WHEEL, OLD_PADDLE = ROOT / ".venv/paddleclas-2.4/paddleclas", ROOT / ".venv/paddle-2.6"
+needs_old_wheel = pytest.mark.skipif(
+    not (OLD_WHEEL.is_dir() and OLD_PADDLE.is_dir()),
+    reason="needs PaddleClas 2.4 and Paddle 2.6, which `make test` installs",
+)
+WHEEL = pytest.param("wheel", marks=needs_old_wheel)
+TOOLS = {"train": "train", "eval": "eval", "infer": "infer", "export_model": "export"}
+TOOL = """
+from ppcls.engine.engine import Engine
+from ppcls.utils import config
+
+arguments = config.parse_args()
+settings = config.get_config(arguments.config, overrides=arguments.override, show=False)
+settings.profiler_options = None
+Engine(settings, mode="{mode}").{mode}()
+"""
+"""The wheel has the engine, but not the scripts that start it."""
+
+
+@pytest.mark.full
+def test_the_full_suite_has_a_checkout():
+    """Elsewhere a missing checkout is a skip, which `make test-all` must not pass over."""
+    if not (CHECKOUT and (CHECKOUT / "ppcls/engine/engine.py").is_file()):
+        pytest.fail(
+            "PADDLECLAS_SRC should name a checkout of PaddleClas. Run `git clone "
+            "https://github.com/PaddlePaddle/PaddleClas ../PaddleClas`, and then "
+            "`PADDLECLAS_SRC=../PaddleClas make test-all`.",
+            pytrace=False,
+        )
 
 
 def script(name, folder, *overrides, config=CONFIG, launcher=(), status=0):
-    command = [*launcher, BIN / "ppcomo", "paddleclas", CHECKOUT / f"tools/{name}.py", "-c", config]
+    tool = folder / f"PaddleClas/tools/{name}.py"
+    command = [*launcher, BIN / "ppcomo", "paddleclas", tool, "-c", config]
     command += [word for override in overrides for word in ("-o", override)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout + done.stderr
+
+
+def saved(output_dir, name="latest"):
+    """A checkpoint's prefix. PaddleClas 2.4 adds a folder, named after the network."""
+    [file] = output_dir.rglob(f"{name}.pdparams")
+    return file.with_suffix("")
 
 
 def scores(log):
@@ -41,12 +81,25 @@ def assert_same_scores(ours, theirs):
     assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=5e-5)
 
 
-@pytest.fixture(scope="module")
-def data(shared, tmp_path_factory):
+@pytest.fixture(scope="module", params=[WHEEL, pytest.param("checkout", marks=needs_checkout)])
+def data(request, shared, tmp_path_factory):
+    """A folder with the images, and the code and scripts of one PaddleClas."""
     folder = tmp_path_factory.mktemp("paddleclas")
     unpack = [sys.executable, shared / "cifar100/unpack.py", "folders", folder / "cifar100"]
     subprocess.run([*unpack, "--train", "400", "--test", "200"], check=True)
-    return folder
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "checkout":
+            (folder / "PaddleClas").symlink_to(CHECKOUT, target_is_directory=True)
+        else:
+            shutil.copytree(OLD_WHEEL / "ppcls", folder / "PaddleClas/ppcls")
+            (folder / "PaddleClas/tools").mkdir()
+            for name, mode in TOOLS.items():
+                (folder / f"PaddleClas/tools/{name}.py").write_text(TOOL.format(mode=mode))
+            # That engine indexes scalars, which Paddle allows up to 2.6 with this flag.
+            patch.setenv("PYTHONPATH", str(OLD_PADDLE), prepend=os.pathsep)
+            patch.setenv("FLAGS_set_to_1d", "1")
+            patch.setenv("GLOG_minloglevel", "1")
+        yield folder
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +107,17 @@ def their_log(data):
     return script("train", data)
 
 
+@pytest.fixture(scope="module")
+def theirs(data, their_log):
+    return saved(data / "theirs")
+
+
 @pytest.fixture
-def photo(data, their_log):
+def photo(data, theirs):
     """An image's path, and its probabilities under the weights that PaddleClas trained."""
     path = next(find_images(data / "cifar100/test"))
     model = build_model("ResNet18_COMO", class_num=100, image_size=32, width=8)
-    load_weights(model, data / "theirs/latest")
+    load_weights(model, theirs)
     pixels = (read_image(path) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     batch = pixels.transpose(2, 0, 1)[None].astype(np.float32)
     odds = np.exp(trace(model, batch)[""][0])
@@ -70,7 +128,8 @@ def test_its_checkpoint_gets_the_same_score_in_ours(data, their_log, cli, monkey
     losses = [float(it) for it in re.findall(r"\[Train\].*\[Avg\].* loss: ([\d.]+)", their_log)]
     assert losses[-1] < losses[0] - 0.2
     monkeypatch.chdir(data)
-    ours = cli("eval", "-c", CONFIG, o={"Global.pretrained_model": "theirs/best_model"}).json()
+    best = saved(data / "theirs", "best_model")
+    ours = cli("eval", "-c", CONFIG, o={"Global.pretrained_model": best}).json()
     assert_same_scores(ours, scores(their_log))
 
 
@@ -81,34 +140,40 @@ def test_our_checkpoint_gets_the_same_score_in_its_eval(data, cli, monkeypatch):
     assert_same_scores({key.removeprefix("eval_"): it for key, it in last.items()}, theirs)
 
 
-def test_its_infer(data, photo):
+def test_its_infer(data, theirs, photo):
     path, _, expected = photo
-    log = script("infer", data, "Global.pretrained_model=theirs/latest", f"Infer.infer_imgs={path}")
+    log = script("infer", data, f"Global.pretrained_model={theirs}", f"Infer.infer_imgs={path}")
     [record] = ast.literal_eval(re.findall(r"\[\{'class_ids.*\}\]", log)[-1])
     assert record["class_ids"] == np.argsort(-expected)[:5].tolist()
     np.testing.assert_allclose(record["scores"], expected[record["class_ids"]], atol=2e-5)
 
 
-def test_its_export_has_no_batch_norm(data, photo):
+def test_its_export(data, theirs, photo):
     _, batch, expected = photo
-    script("export_model", data, "Global.pretrained_model=theirs/latest")
+    script("export_model", data, f"Global.pretrained_model={theirs}")
     [graph] = [it for it in (data / "inference").iterdir() if it.suffix in (".json", ".pdmodel")]
     assert b"conv2d" in graph.read_bytes()
-    assert b"batch_norm" not in graph.read_bytes()
-    exported = paddle.jit.load(str(data / "inference/inference"))
-    np.testing.assert_allclose(exported(paddle.to_tensor(batch)).numpy()[0], expected, atol=1e-5)
+    if (data / "PaddleClas").resolve() == CHECKOUT:  # 2.4 doesn't ask a network to fold itself.
+        assert b"batch_norm" not in graph.read_bytes()
+    exported = load_runtime([[graph, graph.with_suffix(".pdiparams")]], "fp32", threads=1)
+    np.testing.assert_allclose(exported(batch)[0], expected, atol=1e-5)
 
 
-def test_weights_for_the_other_stem_are_refused(data, their_log):
-    overrides = ["Global.pretrained_model=theirs/latest", "Global.image_shape=[3,224,224]"]
+def test_weights_for_the_other_stem_are_refused(data, theirs):
+    overrides = [f"Global.pretrained_model={theirs}", "Global.image_shape=[3,224,224]"]
     log = script("eval", data, *overrides, status=2)
     assert "set Arch.stem=small" in log
     assert "Traceback" not in log
 
 
-def test_it_distils_into_a_como_student(data, their_log):
+@pytest.mark.parametrize("data", [WHEEL], indirect=True)
+def test_the_old_engine_refuses_keys_that_it_lacks(data):
+    assert "need PaddleClas 2.6" in script("eval", data, "Arch.stop_after=stage3", status=2)
+
+
+def test_it_distils_into_a_como_student(data, theirs):
     tree = yaml.safe_load(CONFIG.read_text())
-    teacher, student = tree["Arch"] | {"pretrained": "theirs/latest"}, tree["Arch"] | {"width": 4}
+    teacher, student = tree["Arch"] | {"pretrained": str(theirs)}, tree["Arch"] | {"width": 4}
     tree["Arch"] = {
         "name": "DistillationModel",
         "models": [{"Teacher": teacher}, {"Student": student}],
@@ -123,8 +188,8 @@ def test_it_distils_into_a_como_student(data, their_log):
     first, second = map(float, re.findall(r"\[Train\].*\[Avg\].* loss: ([\d.]+)", log))
     assert second < first
     key = "stage2.0.shortcut.conv.weight"
-    kept = read_weights(data / "distilled/latest").arrays[f"Teacher.{key}"]
-    np.testing.assert_array_equal(kept, read_weights(data / "theirs/latest").arrays[key])
+    kept = read_weights(saved(data / "distilled")).arrays[f"Teacher.{key}"]
+    np.testing.assert_array_equal(kept, read_weights(theirs).arrays[key])
 
 
 def test_it_trains_under_the_distributed_launcher(data):
@@ -145,6 +210,5 @@ def test_it_trains_under_the_distributed_launcher(data):
     overrides = ["Global.epochs=1", "Global.eval_during_train=False", "Global.output_dir=spread"]
     log = script("train", data, *overrides, launcher=[*private, *launch, "--host=127.0.0.1"])
     assert "[Iter: 0/10]" in log  # 400 images, in batches of 20 on each of two processes.
-    load_weights(
-        build_model("ResNet18_COMO", class_num=100, image_size=32, width=8), data / "spread/latest"
-    )
+    model = build_model("ResNet18_COMO", class_num=100, image_size=32, width=8)
+    load_weights(model, saved(data / "spread"))
