@@ -16,9 +16,9 @@ from ppcomo.benchmark import timing
 from ppcomo.benchmark.samples import write_concept_set
 from ppcomo.config import Config
 from ppcomo.dissect.broden import Broden
-from ppcomo.dissect.findings import dissect
+from ppcomo.dissect.dissection import dissect
+from ppcomo.dissect.probe import Target
 from ppcomo.dissect.scoring import score_maps
-from ppcomo.dissect.subject import Subject
 from ppcomo.models import save_weights
 from ppcomo.utils.tables import markdown_table
 
@@ -42,12 +42,12 @@ def dissection(options: timing.Options) -> str:
     return markdown_table(header, rows)
 
 
-def _subject(config: Config) -> Subject:
+def _target(config: Config) -> Target:
     """Untrained, unless the overrides name weights."""
     if not config.Global.pretrained_model:
         save_weights(create_backend(config).model, path := config.output_dir / "new.pdparams")
         config = config.updated({"Global.pretrained_model": str(path)})
-    return Subject(config.Arch.name, config)
+    return Target(config.Arch.name, config)
 
 
 def _peak(tree: dict[str, Any], concepts: Path) -> str:
@@ -60,14 +60,14 @@ def _dissect_once(tree: dict[str, Any], concepts: Path, after_step: timing.After
     process.tune()
     logging.disable(logging.INFO)
     tqdm.set_lock(RLock())  # Its usual one would be leaked when this process is killed.
-    dissect([_subject(Config.model_validate(tree))], Broden.read(concepts))
+    dissect([_target(Config.model_validate(tree))], Broden.read(concepts))
     while True:
         after_step(1)
 
 
 def _times(config: Config, concepts: Path, rounds: int) -> list[object]:
     """Scoring is all but the network: thresholds, top images, reading masks, and overlaps."""
-    probe, broden = _subject(config).open(), Broden.read(concepts)
+    probe, broden = _target(config).open(), Broden.read(concepts)
     batches = list(probe.batches(broden.images, range(IMAGES), "Reading"))
 
     def forward() -> list[np.ndarray]:

@@ -1,27 +1,34 @@
 """A set of concepts in Broden's layout: label.csv, index.csv and images/."""
 
+import csv
+import io
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
 from ppcomo.data.images import read_image
-from ppcomo.dissect.feeding import WORKERS, Images
-from ppcomo.dissect.sheets import Problems, Sheet, whole_number
+from ppcomo.dissect.images import WORKERS, Images
 from ppcomo.utils.errors import UserError
+from ppcomo.utils.files import read_text
 from ppcomo.utils.prefetch import prefetch_map
 
 log = logging.getLogger(__name__)
 CATEGORIES = ("object", "scene", "part", "material", "texture", "color")
 MAX_LABEL = 2**16 - 1
 MAX_MASK_SIDE = 4096
+LISTED_PROBLEMS = 20
+T = TypeVar("T")
+_WHOLE = re.compile(r"([0-9]{1,9})(?:[.,]00?)?")  # 1.000 could be a thousand.
 _SIZE_COLUMNS = ("ih", "iw", "sh", "sw")
 _CATEGORY = re.compile(r"([^()]+)(?:\( *([0-9]{1,12}) *\))?")
 
@@ -32,6 +39,9 @@ class Concept:
     name: str
     category: str
     """The primary one."""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.category})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +82,14 @@ class Broden:
                 f"{folder} is not a concept set: it should hold index.csv, label.csv and images/"
             )
         concepts, categories = _read_concepts(folder / "label.csv")
-        broden = cls(folder, concepts, list(_read_index(folder, concepts, categories)))
-        if not broden.entries:
-            raise UserError(f"{folder / 'index.csv'} lists no images")
-        broden._read_every_file()
+        index = _CsvFile(folder / "index.csv", ["image", "sh", "sw"])
+        broden = cls(folder, concepts, _read_index(index, concepts, categories))
+        count = len(broden.entries)
+        problems = prefetch_map(broden._problem_of, range(count), WORKERS)
+        for n, problem in enumerate(tqdm(problems, "Checking", count, leave=False, disable=None)):
+            if problem:
+                index.add_problem(broden.entries[n].line, problem)
+        index.raise_problems()
         return broden
 
     @cached_property
@@ -112,21 +126,69 @@ class Broden:
         places[[*(concept.number for concept in self.concepts), 0]] = range(len(self.concepts) + 1)
         return places
 
-    def _read_every_file(self) -> None:
-        def problem_of(index: int) -> UserError | None:
-            try:
-                self.images.read(index)
-                self.labels(index)
-            except UserError as error:
-                return error
-            return None
+    def _problem_of(self, index: int) -> UserError | None:
+        try:
+            self.images.read(index)
+            self.labels(index)
+        except UserError as error:
+            return error
+        return None
 
-        problems, count = Problems(self.folder / "index.csv"), len(self.entries)
-        found = prefetch_map(problem_of, range(count), WORKERS)
-        for index, problem in enumerate(tqdm(found, "Checking", count, leave=False, disable=None)):
-            if problem:
-                problems.add(self.entries[index].line, problem)
-        problems.refuse_if_any()
+
+class _CsvFile:
+    """As spreadsheets and people save it. Problems are gathered, to be mended several at once."""
+
+    def __init__(self, path: Path, needed: Iterable[str]) -> None:
+        self.path, self._records = path, self._read(read_text(path))
+        self._problems: list[str] = []
+        line, cells = next(self._records, (1, []))
+        self.header = header = [cell.lower() for cell in cells]
+        if missing := [name for name in needed if name not in header]:
+            self.add_problem(line, f"the header has no column {', '.join(missing)}")
+        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+            self.add_problem(line, f"the header has the column {twice[0]} twice")
+        self.raise_problems()
+        while not header[-1]:
+            header.pop()
+
+    def parse_rows(self, parse: Callable[[int, dict[str, str]], T]) -> list[T]:
+        """`parse` takes a line's number and its cells by column, and may raise `UserError`."""
+        parsed, width = [], len(self.header)
+        for line, cells in self._records:
+            try:
+                if len(cells) < width or any(cells[width:]):
+                    raise UserError(f"the row has {len(cells)} cells, and the header {width}")
+                parsed.append(parse(line, dict(zip(self.header, cells, strict=False))))
+            except UserError as error:
+                self.add_problem(line, error)
+        self.raise_problems()
+        return parsed
+
+    def add_problem(self, line: int, problem: object) -> None:
+        self._problems.append(f"{self.path}, line {line}: {problem}")
+        if len(self._problems) == LISTED_PROBLEMS:
+            raise UserError("\n".join([*self._problems, "(the rest was not checked)"]))
+
+    def raise_problems(self) -> None:
+        if self._problems:
+            raise UserError("\n".join(self._problems))
+
+    def _read(self, text: str) -> Iterator[tuple[int, list[str]]]:
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        line = 1
+        try:
+            for cells in reader:
+                cells = [cell.strip() for cell in cells]
+                if any(cells) and cells[0] != "sep=":  # Excel's note of the delimiter.
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            self.add_problem(line, error)
+
+
+def _whole_number(text: str) -> int | None:
+    return int(match[1]) if (match := _WHOLE.fullmatch(text)) else None
 
 
 def _items(cell: str) -> list[str]:
@@ -135,37 +197,35 @@ def _items(cell: str) -> list[str]:
 
 def _read_concepts(path: Path) -> tuple[list[Concept], set[str]]:
     """The concepts by number, and every category that is named."""
-    sheet = Sheet.read(path, ["number", "name", "category"])
     concepts: dict[int, Concept] = {}
     categories = set(CATEGORIES)
-    for line, row in sheet.rows():
-        if (number := whole_number(row["number"])) == 0:
-            continue
-        items = [_CATEGORY.fullmatch(item) for item in _items(row["category"].lower())]
-        counts = {item[1].strip(): int(item[2] or 0) for item in items if item}
+
+    def add(_: int, row: dict[str, str]) -> None:
+        if (number := _whole_number(row["number"])) == 0:
+            return
         if number is None or number > MAX_LABEL:
-            problem = f"number should be from 1 to {MAX_LABEL}, not {row['number']!r:.80}"
-        elif number in concepts:
-            problem = f"label {number} is listed twice"
-        elif not items or not all(items):
-            problem = f"category should be like material(36);object(3), not {row['category']!r:.80}"
-        else:
-            primary = max(counts, key=counts.__getitem__)
-            concepts[number] = Concept(number, row["name"] or f"label {number}", primary)
-            categories.update(counts)
-            continue
-        sheet.problems.add(line, problem)
+            raise UserError(f"number should be from 1 to {MAX_LABEL}, not {row['number']!r:.80}")
+        if number in concepts:
+            raise UserError(f"label {number} is listed twice")
+        items = list(map(_CATEGORY.fullmatch, _items((text := row["category"]).lower())))
+        if not items or not all(items):
+            raise UserError(f"category should be like material(36);object(3), not {text!r:.80}")
+        counts = {item[1].strip(): int(item[2] or 0) for item in items if item}
+        primary = max(counts, key=counts.__getitem__)
+        concepts[number] = Concept(number, row["name"] or f"label {number}", primary)
+        categories.update(counts)
+
+    _CsvFile(path, ["number", "name", "category"]).parse_rows(add)
     if not concepts:
         raise UserError(f"{path} lists no labels")
     return [concepts[number] for number in sorted(concepts)], categories
 
 
-def _read_index(folder: Path, concepts: list[Concept], categories: set[str]) -> Iterator[Entry]:
-    path, known = folder / "index.csv", {concept.number for concept in concepts}
-    sheet = Sheet.read(path, ["image", "sh", "sw"])
-    if not (columns := [name for name in sheet.header if name in categories]):
+def _read_index(index: _CsvFile, concepts: list[Concept], categories: set[str]) -> list[Entry]:
+    path, known = index.path, {concept.number for concept in concepts}
+    if not (columns := [name for name in index.header if name in categories]):
         raise UserError(f"{path}, line 1: the header names no category, such as object or color")
-    if unknown := set(sheet.header) - {"", "image", "split", *_SIZE_COLUMNS, *columns}:
+    if unknown := set(index.header) - {"", "image", "split", *_SIZE_COLUMNS, *columns}:
         left_out = ", ".join(sorted(unknown))
         if lacking := {concept.category for concept in concepts} - set(columns):
             raise UserError(
@@ -173,32 +233,31 @@ def _read_index(folder: Path, concepts: list[Concept], categories: set[str]) -> 
                 f"columns are no category: {left_out}. Rename or delete them."
             )
         log.info("%s: left out, as no category: %s", path, left_out)
-    for line, row in sheet.rows():
-        try:
-            items = [item for column in columns for item in _items(row[column])]
-            yield _entry(line, row, items, folder / "images", known)
-        except UserError as error:
-            sheet.problems.add(line, error)
+    if not (entries := index.parse_rows(partial(_entry, path.parent / "images", columns, known))):
+        raise UserError(f"{path} lists no images")
+    return entries
 
 
-def _entry(line: int, row: dict[str, str], items: list[str], root: Path, known: set[int]) -> Entry:
+def _entry(
+    root: Path, columns: list[str], known: set[int], line: int, row: dict[str, str]
+) -> Entry:
     def existing(kind: str, name: str) -> str:
         name = name.replace("\\", "/")
         if not os.path.isfile(root / name):  # noqa: PTH113 (Path's raises on a very long name)
             raise UserError(f"the {kind} {name!r:.200} is missing from {root}")
         return name
 
-    sizes = {key: whole_number(row[key]) or 0 for key in _SIZE_COLUMNS if key in row}
+    sizes = {key: _whole_number(row[key]) or 0 for key in _SIZE_COLUMNS if key in row}
     for key, size in sizes.items():
         if not size:
             raise UserError(f"{key} should be a number of pixels, not {row[key]!r:.80}")
     if max(size_of_masks := (sizes["sh"], sizes["sw"])) > MAX_MASK_SIDE:
         raise UserError(f"sh and sw should be at most {MAX_MASK_SIDE}")
     whole, masks = set(), set()
-    for item in items:
+    for item in (item for column in columns for item in _items(row[column])):
         if item.lower().endswith(".png"):
             masks.add(existing("mask", item))
-        elif (number := whole_number(item)) is None:
+        elif (number := _whole_number(item)) is None:
             raise UserError(f"{item!r:.200} is neither a label's number nor a PNG file")
         elif number in known:
             whole.add(number)

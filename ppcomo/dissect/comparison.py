@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ppcomo.dissect import drawing, galleries
-from ppcomo.dissect.broden import Concept
-from ppcomo.dissect.findings import TEMPLATES, Findings
-from ppcomo.dissect.galleries import Picture, Strip
-from ppcomo.dissect.scoring import Scores, Unit
+from ppcomo.dissect.dissection import TEMPLATES, Dissection
+from ppcomo.dissect.drawing import Row, Thumbnail, thumbnails_and_maps, unit_rows
+from ppcomo.dissect.scoring import Scores
 from ppcomo.utils.files import write_whole
 from ppcomo.utils.pages import write_page
 from ppcomo.utils.pages.charts import chart_style, to_svg
@@ -22,39 +20,29 @@ from ppcomo.utils.tables import write_csv
 
 log = logging.getLogger(__name__)
 CONCEPTS_SHOWN, IMAGES_A_ROW, ROWS_OF_IMAGES = 8, 6, 2
+Blocks = list[tuple[str, list[Row]]]
+"""Each is a heading, and then the same images in a row for each network."""
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    findings: Sequence[Findings]
-    bars: bytes | None
-    blocks: list[tuple[str, list[Strip]]]
-    """A heading, and then the same images in a strip for each network."""
-
-
-def compare(groups: Mapping[str, Sequence[Findings]], folder: Path, title: str) -> None:
+def compare(groups: Mapping[str, Sequence[Dissection]], folder: Path, title: str) -> None:
     """The networks of a group have all seen the same images."""
-    sections = [_section(name, findings) for name, findings in groups.items()]
-    records = []
-    for number, section in enumerate(sections, start=1):
-        if section.bars:
+    sections, records = [], []
+    for number, (group, results) in enumerate(groups.items(), start=1):
+        if scores := [it.scores for it in results if it.scores]:
+            bars = concept_bars({it.target.label: it.scores for it in results if it.scores})
+            blocks = _concept_blocks(results, scores)
             with write_whole(folder / f"{number}-concepts.svg") as file:
-                file.write(section.bars)
-        for summary in map(Findings.summary, section.findings):
+                file.write(bars)
+        else:
+            bars, blocks = None, _image_blocks(results)
+        sections.append((group, results, bars, blocks))
+        for summary in map(Dissection.summary, results):
             categories = summary.pop("categories", {})
-            records.append({"group": section.title, **categories, **summary})
+            records.append({"group": group, **categories, **summary})
     header = list(dict.fromkeys(["group", "network", *(key for it in records for key in it)]))
     write_csv(folder / "comparison.csv", header, [list(map(it.get, header)) for it in records])
     write_page(folder / "index.html", TEMPLATES / "comparison.html", title=title, sections=sections)
     log.info("The comparison is %s", folder / "index.html")
-
-
-def _section(title: str, findings: Sequence[Findings]) -> Section:
-    if scores := [it.scores for it in findings if it.scores]:
-        bars = concept_bars({it.subject.label: it.scores for it in findings if it.scores})
-        return Section(title, findings, bars, _concept_blocks(findings, scores))
-    return Section(title, findings, None, _image_blocks(findings))
 
 
 def concept_bars(networks: Mapping[str, Scores]) -> bytes:
@@ -75,43 +63,31 @@ def concept_bars(networks: Mapping[str, Scores]) -> bytes:
         return to_svg(figure)
 
 
-def _concept_blocks(
-    findings: Sequence[Findings], scores: Sequence[Scores]
-) -> list[tuple[str, list[Strip]]]:
+def _concept_blocks(results: Sequence[Dissection], scores: Sequence[Scores]) -> Blocks:
     """Each network's best unit for a concept, on images that they all took turns to choose."""
-    chosen: dict[Concept, tuple[list[Unit], list[int]]] = {}
-    for concept in _best_concepts(scores):
-        units = [it.best_unit(concept) for it in scores]
-        tops = [it.top_images[unit.number] for it, unit in zip(scores, units, strict=True)]
-        in_turns = list(dict.fromkeys(np.transpose(tops).ravel().tolist()))
-        chosen[concept] = units, in_turns[:IMAGES_A_ROW]
-    strips: dict[Concept, list[Strip]] = {concept: [] for concept in chosen}
-    for place, one in enumerate(findings):
-        shown = [(units[place], indices) for units, indices in chosen.values()]
-        drawn = galleries.unit_strips(one.subject.open(), scores[place], shown)
-        for concept, strip in zip(chosen, drawn, strict=True):
-            strips[concept].append(replace(strip, title=one.subject.label))
-    return [(f"{concept.name} ({concept.category})", its) for concept, its in strips.items()]
-
-
-def _best_concepts(scores: Sequence[Scores]) -> list[Concept]:
-    """Of those that some unit matches best, the ones with the highest IoU in any network."""
+    # Of the concepts that some unit matches best, those with the highest IoU in any network.
     units = sorted((unit for it in scores for unit in it.units), key=lambda unit: -unit.iou)
-    return list(dict.fromkeys(unit.concept for unit in units if unit.concept))[:CONCEPTS_SHOWN]
+    concepts = list(dict.fromkeys(unit.concept for unit in units if unit.concept))[:CONCEPTS_SHOWN]
+    images = {}
+    for concept in concepts:
+        tops = [it.top_images[it.best_unit(concept).number] for it in scores]
+        images[concept] = list(dict.fromkeys(np.transpose(tops).ravel().tolist()))[:IMAGES_A_ROW]
+    blocks: Blocks = [(str(concept), []) for concept in concepts]
+    for result, its in zip(results, scores, strict=True):
+        shown = [(its.best_unit(concept), images[concept]) for concept in concepts]
+        for (_, rows), row in zip(blocks, unit_rows(result.target.open(), its, shown), strict=True):
+            rows.append(replace(row, title=result.target.label))
+    return blocks
 
 
-def _image_blocks(findings: Sequence[Findings]) -> list[tuple[str, list[Strip]]]:
-    images = findings[0].images
+def _image_blocks(results: Sequence[Dissection]) -> Blocks:
+    images = results[0].images
     indices = images.spread(ROWS_OF_IMAGES * IMAGES_A_ROW)
-    plain = [
-        Picture(drawing.to_jpeg(drawing.thumbnail(images.read(index))), images.caption(index))
-        for index in indices
-    ]
-    rows = [("the images", plain)]
-    for one in findings:
-        pictures = galleries.layer_pictures(one.subject.open(), images, indices)
-        rows.append((one.subject.label, pictures))
+    rows = [("the images", [Thumbnail(images, index).plain() for index in indices])]
+    for result in results:
+        seen = thumbnails_and_maps(result.target.open(), images, indices)
+        rows.append((result.target.label, [thumbnail.covered(maps) for thumbnail, maps in seen]))
     return [
-        ("", [Strip(label, pictures[start : start + IMAGES_A_ROW]) for label, pictures in rows])
+        ("", [Row(label, pictures[start : start + IMAGES_A_ROW]) for label, pictures in rows])
         for start in range(0, len(indices), IMAGES_A_ROW)
     ]

@@ -1,27 +1,35 @@
-"""Looking into a trained network of either framework while it runs."""
+"""A trained network of either framework: which one, and looking into it while it runs."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from ppcomo.backends import Backend
-from ppcomo.dissect.feeding import Feeder, Images
+from ppcomo.config import Config, load_config
+from ppcomo.data.rng import BatchRng
+from ppcomo.data.transform import Transform, apply_transforms
+from ppcomo.deploy.inference import prediction_transforms
+from ppcomo.dissect.images import WORKERS, Images
+from ppcomo.engine.trained import Trained
 from ppcomo.models.frameworks import framework_of
 from ppcomo.utils.errors import RunError, UserError, suggest
-
-Watcher = Callable[[Any, Any, Any], None]
-"""Is told a layer, its inputs and its output."""
+from ppcomo.utils.prefetch import prefetch_map
+from ppcomo.weights.formats import find_weights
 
 _METHODS = {
     "paddle": ("named_sublayers", "register_forward_post_hook"),
     "torch": ("named_modules", "register_forward_hook"),
 }
+MAX_SIDE = 1024
 MAX_BATCH = 128
 BATCH_VALUES = 2**23
 """In the network's largest output, which is what bounds the memory."""
@@ -40,19 +48,31 @@ class Layer:
 
 
 class Probe:
-    """Runs the network as its backend does, so Paddle keeps its tuned kernels."""
+    """Runs the network as its backend does, so Paddle keeps its tuned kernels.
 
-    def __init__(self, backend: Backend, feeder: Feeder, layer: str | None = None) -> None:
-        self.backend = backend
-        self.feeder = feeder
-        list_layers, self._add_hook = _METHODS[backend.config.Global.backend]
+    An image is resized whole: a crop would move the maps away from the masks.
+    """
+
+    def __init__(self, backend: Backend, layer: str | None = None, side: int | None = None) -> None:
+        if side and side > MAX_SIDE:
+            raise UserError(f"the size should be at most {MAX_SIDE} pixels, not {side}")
+        self.backend, config = backend, backend.config
+        _, height, width = config.Global.eval_shape or config.Global.image_shape
+        self._width, self._height = side or width, side or height
+        self._transforms = list(filter(_keeps_size, prediction_transforms(config)))
+        list_layers, self._add_hook = _METHODS[config.Global.backend]
         self._by_name = {name: it for name, it in getattr(backend.model, list_layers)() if name}
-        self.layers = self._survey()
+        self.layers = self._list_layers()
         self.layer = self._named(layer) if layer else last_convolutional(self.layers)
         largest = max(it.units * math.prod(it.size) for it in self.layers)
         self._batch_size = min(MAX_BATCH, max(1, BATCH_VALUES // largest))
         como = framework_of(backend.model).como_layers(backend.model)
         self.como_layers = [it.name for it in self.layers if como.get(it.name, [1])[0] > 1]
+
+    def describe_preprocessing(self) -> str:
+        steps = "".join(f", then {transform.name}" for transform in self._transforms)
+        size = f"{self._width} x {self._height} pixels"
+        return f"resized whole, with no crop, to {size} (bilinear, antialiased){steps}"
 
     def maps(
         self, images: Images, indices: Sequence[int], task: str = "Drawing"
@@ -62,54 +82,72 @@ class Probe:
             yield from self.forward(batch)
 
     def batches(self, images: Images, indices: Sequence[int], task: str) -> Iterator[np.ndarray]:
+        """float32 NCHW, in the order of `indices`, with a progress bar."""
+
+        def resized(index: int) -> Image.Image:
+            image = Image.fromarray(images.read(index))
+            return image.resize((self._width, self._height), Image.Resampling.BILINEAR)
+
+        def make(start: int) -> np.ndarray:
+            chosen = indices[start : start + self._batch_size]
+            pixels = np.stack([np.asarray(resized(index)) for index in chosen])
+            batch = apply_transforms(self._transforms, pixels, BatchRng.of(0, 0, np.array(chosen)))
+            return np.ascontiguousarray(batch).transpose(0, 3, 1, 2)
+
         with tqdm(desc=task, total=len(indices), leave=False, disable=None) as progress:
-            for batch in self.feeder.batches(images, indices, self._batch_size):
+            for batch in prefetch_map(make, range(0, len(indices), self._batch_size), WORKERS):
                 yield batch
                 progress.update(len(batch))
 
     def forward(self, batch: np.ndarray) -> np.ndarray:
-        seen = []
-        self._run(batch, {self.layer.name: lambda _, __, output: seen.append(self._fetch(output))})
-        for maps in seen[0]:
+        name = self.layer.name
+        outputs = self._run(batch, [name], lambda *call: self.backend.to_numpy([call[-1]]))[0]
+        for maps in outputs:
             if not np.isfinite(maps).all():
-                raise RunError(f"the output of {self.layer.name} holds NaN or infinity")
+                raise RunError(f"the output of {name} holds NaN or infinity")
             maps *= np.abs(maps) > _NOISE
-        return seen[0]
+        return outputs
 
-    def watch_splits(
-        self, batch: np.ndarray, names: Iterable[str], see: Callable[[str, list[np.ndarray]], None]
-    ) -> None:
-        """Tell `see` each of these COMO layers' names and the outputs of its splits."""
+    def map_splits(
+        self, reduce: Callable[[str, list[np.ndarray]], Any], batches: Iterable[np.ndarray]
+    ) -> Iterator[tuple[str, Any]]:
+        """For each batch and COMO layer: its name, and `reduce(name, the splits' outputs)`."""
 
-        def watch(name: str, layer: Any, inputs: Any, _: Any) -> None:
-            see(name, list(map(self._fetch, layer.responses(*inputs))))
+        def hook(name: str, layer: Any, inputs: Any, _: Any) -> tuple[str, Any]:
+            splits = [self.backend.to_numpy([it]) for it in layer.responses(*inputs)]
+            return name, reduce(name, splits)
 
-        self._run(batch, {name: partial(watch, name) for name in names})
+        for batch in batches if self.como_layers else ():
+            yield from self._run(batch, self.como_layers, hook)
 
-    def _fetch(self, tensor: Any) -> np.ndarray:
-        return self.backend.to_numpy([tensor])
+    def _run(self, batch: np.ndarray, names: Iterable[str], hook: Callable[..., Any]) -> list[Any]:
+        """What `hook(name, layer, inputs, output)` returns as each of these layers finishes."""
+        results = []
 
-    def _run(self, batch: np.ndarray, watchers: Mapping[str, Watcher]) -> None:
-        hooks = [getattr(self._by_name[name], self._add_hook)(it) for name, it in watchers.items()]
+        def keep(*call: Any) -> None:  # A framework would take a result for the layer's output.
+            results.append(hook(*call))
+
+        handles = [getattr(self._by_name[it], self._add_hook)(partial(keep, it)) for it in names]
         try:
             self.backend.predict(batch)
         finally:
-            for hook in hooks:
-                hook.remove()
+            for handle in handles:
+                handle.remove()
+        return results
 
-    def _survey(self) -> list[Layer]:
+    def _list_layers(self) -> list[Layer]:
         """In the order that they finish. One that runs twice has no single output to dissect."""
-        calls = []
 
-        def note(name: str, layer: Any, _: Any, output: Any) -> None:
-            if len(shape := getattr(output, "shape", [])) == 4:
-                calls.append(Layer(name, type(layer).__name__, shape[1], (shape[2], shape[3])))
+        def hook(name: str, layer: Any, _: Any, output: Any) -> Layer | None:
+            if len(shape := getattr(output, "shape", [])) != 4:
+                return None
+            return Layer(name, type(layer).__name__, shape[1], (shape[2], shape[3]))
 
-        blank = np.zeros((1, 3, self.feeder.height, self.feeder.width), np.float32)
+        blank = np.zeros((1, 3, self._height, self._width), np.float32)
         try:
-            self._run(blank, {name: partial(note, name) for name in self._by_name})
+            calls = list(filter(None, self._run(blank, self._by_name, hook)))
         except (ValueError, RuntimeError) as error:
-            size = f"{self.feeder.width} x {self.feeder.height}"
+            size = f"{self._width} x {self._height}"
             raise UserError(f"the network fails on images of {size} pixels: {error}") from None
         counts = Counter(call.name for call in calls)
         return [call for call in calls if counts[call.name] == 1]
@@ -136,3 +174,77 @@ def last_convolutional(layers: Sequence[Layer]) -> Layer:
             break
         chosen = layer
     return chosen
+
+
+def _keeps_size(transform: Transform) -> bool:
+    """Tried on a size that no network has, so that the user's own transforms are judged too."""
+    blank = np.zeros((1, 1031, 1033, 3), np.uint8)
+    return transform(blank, BatchRng.of(0, 0, np.arange(1))).shape == blank.shape
+
+
+@dataclass(frozen=True)
+class Target:
+    """A network to dissect. It holds no model, so any number can be compared, one at a time."""
+
+    label: str
+    config: Config
+    layer: str | None = None
+    size: int | None = None
+    folder: Path | None = None
+    """By default its run's, or `Global.output_dir` for weights that belong to no run."""
+
+    @property
+    def weights(self) -> Path:
+        path = self.config.Global.pretrained_model or self.config.Global.checkpoints
+        assert path is not None  # `open` has refused a config without weights.
+        return find_weights(path)
+
+    def open(self) -> Probe:
+        # In half precision many activations would tie with their thresholds.
+        trained = Trained.of(self.config.updated({"AMP.use_amp": False}))
+        return Probe(trained.backend, self.layer, self.size)
+
+    def make_folder(self, layer: str, source: str) -> Path:
+        """A folder of its own for each choice of weights, layer, images and size."""
+        run = self.weights.parent
+        home = run if (run / "config.yaml").exists() else self.config.output_dir
+        name = _file_name(f"{self.weights.stem}-{layer}-{source}")
+        name += f"-{self.size}px" if self.size else ""
+        folder = (self.folder or home / "dissection") / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+
+def config_of_run(place: Path, overrides: Sequence[str] = ()) -> Config:
+    """`place` is a run's folder, which stands for its best weights, or other weights in one."""
+    place = place.expanduser().absolute()
+    run = place if place.is_dir() else place.parent
+    if not (run / "config.yaml").is_file():
+        raise UserError(f"{place} is not a run: there is no {run / 'config.yaml'}")
+    if place == run:
+        place = run / ("best_model" if (run / "best_model.pdparams").exists() else "latest")
+    weights = f"Global.pretrained_model={place}"
+    return load_config(run / "config.yaml", [*overrides, weights], training=False)
+
+
+def told_apart(targets: Sequence[Target], folder: Path | None = None) -> list[Target]:
+    """With distinct labels and, under `folder` if that is given, a folder each."""
+    labels = [target.label for target in targets]
+    for detail in (
+        [target.weights.parent.name for target in targets],
+        [target.weights.stem for target in targets],
+        [str(number) for number in range(1, len(targets) + 1)],
+    ):
+        namesakes, alike = Counter(labels), Counter(zip(labels, detail, strict=True))
+        labels = [
+            f"{label}, {word}" if alike[label, word] < namesakes[label] else label
+            for label, word in zip(labels, detail, strict=True)
+        ]
+    return [
+        replace(target, label=label, folder=folder and folder / _file_name(label))
+        for target, label in zip(targets, labels, strict=True)
+    ]
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text)[:80]

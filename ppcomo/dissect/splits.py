@@ -1,11 +1,12 @@
 """Which split of each COMO layer supplies the maximum."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ppcomo.dissect.feeding import Images
+from ppcomo.dissect.images import Images
 from ppcomo.dissect.probe import Probe
 
 
@@ -19,7 +20,7 @@ def winners(responses: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Wins:
+class WinCounts:
     counts: np.ndarray
     """Channels x splits: the positions, in all images, that each has won."""
 
@@ -46,29 +47,26 @@ class Wins:
         return np.argsort(self.counts.max(axis=1), kind="stable")[:count].tolist()
 
 
-def count_wins(probe: Probe, images: Images, indices: Sequence[int]) -> dict[str, Wins]:
-    counts: dict[str, np.ndarray] = {}
-
-    def see(name: str, responses: list[np.ndarray]) -> None:
+def count_wins(probe: Probe, images: Images, indices: Sequence[int]) -> dict[str, WinCounts]:
+    def count(_: str, responses: list[np.ndarray]) -> np.ndarray:
         winner = winners(responses)
-        won = [(winner == split).sum(axis=(0, 2, 3)) for split in range(len(responses))]
-        counts[name] = counts.get(name, 0) + np.stack(won, axis=1)
+        return np.stack([(winner == it).sum(axis=(0, 2, 3)) for it in range(len(responses))], 1)
 
-    if probe.como_layers:
-        for batch in probe.batches(images, indices, "Splits"):
-            probe.watch_splits(batch, probe.como_layers, see)
-    return {name: Wins(table) for name, table in counts.items()}
+    counts: dict[str, np.ndarray] = {}
+    for name, won in probe.map_splits(count, probe.batches(images, indices, "Splits")):
+        counts[name] = counts.get(name, 0) + won
+    return {name: WinCounts(table) for name, table in counts.items()}
 
 
 def winner_maps(
     probe: Probe, images: Images, indices: Sequence[int], channels: dict[str, list[int]]
 ) -> dict[str, np.ndarray]:
     """For each layer: its chosen channels x images x height x width."""
-    found: dict[str, list[np.ndarray]] = {name: [] for name in channels}
 
-    def see(name: str, responses: list[np.ndarray]) -> None:
-        found[name].append(winners([response[:, channels[name]] for response in responses]))
+    def chosen(name: str, responses: list[np.ndarray]) -> np.ndarray:
+        return winners([response[:, channels.get(name, [])] for response in responses])
 
-    for batch in probe.batches(images, indices, "Drawing"):
-        probe.watch_splits(batch, channels, see)
-    return {name: np.concatenate(maps).swapaxes(0, 1) for name, maps in found.items()}
+    found = defaultdict(list)
+    for name, maps in probe.map_splits(chosen, probe.batches(images, indices, "Drawing")):
+        found[name].append(maps)
+    return {name: np.concatenate(found[name]).swapaxes(0, 1) for name in channels}

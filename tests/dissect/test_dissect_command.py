@@ -19,12 +19,12 @@ from helpers import TINY, randomise_norms
 from PIL import Image
 
 import ppcomo
+from ppcomo.backends import create_backend
 from ppcomo.config import load_config
-from ppcomo.dissect import galleries
-from ppcomo.dissect.feeding import Feeder, Images
-from ppcomo.dissect.probe import Probe
+from ppcomo.dissect.drawing import covered_share
+from ppcomo.dissect.images import Images
+from ppcomo.dissect.probe import Probe, Target
 from ppcomo.dissect.splits import winner_maps, winners
-from ppcomo.dissect.subject import Subject
 from ppcomo.models.frameworks import framework_of
 
 BACKENDS = ["paddle", "torch"]
@@ -140,7 +140,7 @@ def test_wins_are_counted_and_a_split_that_never_wins_is_named(cli, tmp_path, ba
 
     config = load_config(TINY, [f"{key}={value}" for key, value in overrides.items()])
     layer, images = "stage3.0.shortcut", Images.at(list(map(str, photos)), config)
-    maps = winner_maps(Subject("", config).open(), images, [4, 1], {layer: [3]})
+    maps = winner_maps(Target("", config).open(), images, [4, 1], {layer: [3]})
     splits = np.stack([traced[f"{layer}.splits.{split}"] for split in range(3)])
     np.testing.assert_array_equal(maps[layer][0], splits.argmax(axis=0)[[4, 1], 3])
 
@@ -152,7 +152,7 @@ def test_a_tie_goes_to_the_first_split():
 def test_the_covered_share_is_what_lies_above_halfway():
     maps = np.zeros((2, 4, 4), np.float32)
     maps[0, :, 0] = 1
-    assert galleries.covered_share(maps) == 0.25
+    assert covered_share(maps) == 0.25
 
 
 @pytest.mark.parametrize(
@@ -160,11 +160,9 @@ def test_the_covered_share_is_what_lies_above_halfway():
     [("VGG11_COMO", "stage5.1"), ("SE_ResNet34", "stage4"), ("InceptionV3", None)],
 )
 def test_the_default_layer_is_the_last_before_pooling(name, layer):
-    from ppcomo.backends import create_backend
-
     config = load_config(TINY, [f"Arch.name={name}", "Arch.class_num=3", "Global.backend=torch"])
     backend = create_backend(config)
-    chosen = Probe(backend, Feeder.of(config)).layer
+    chosen = Probe(backend).layer
     assert chosen.name == (layer or list(dict(backend.model.named_children()))[-2])
 
 
@@ -172,10 +170,11 @@ def test_images_keep_the_configs_normalisation_but_not_its_crop():
     ops = (
         "[ResizeImage: {resize_short: 64}, CropImage: {size: 16}, NormalizeImage: {mean: [0,0,0]}]"
     )
-    feeder = Feeder.of(load_config(TINY, [f"DataLoader.Eval.dataset.transform_ops={ops}"]))
+    config = load_config(TINY, [f"DataLoader.Eval.dataset.transform_ops={ops}", "Arch.class_num=3"])
+    probe = Probe(create_backend(config))
     image = np.zeros((32, 160, 3), np.uint8)
     image[:, :20] = 255
-    [batch] = feeder.batches(Images("", 1, lambda _: image, str), [0], 1)
+    [batch] = probe.batches(Images("", 1, lambda _: image, str), [0], "")
     assert batch.shape == (1, 3, 16, 16)
     np.testing.assert_allclose(batch[0, 0, 0, [0, 8]], [1 / 0.229, 0], rtol=1e-6)
 

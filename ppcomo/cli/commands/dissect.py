@@ -17,8 +17,8 @@ from ppcomo.utils.tables import markdown_table
 if TYPE_CHECKING:
     from ppcomo.config import Config
     from ppcomo.dissect.broden import Broden
-    from ppcomo.dissect.feeding import Images
-    from ppcomo.dissect.subject import Subject
+    from ppcomo.dissect.images import Images
+    from ppcomo.dissect.probe import Target
 
 COMPARISON_FOLDER = Path("output/dissection")
 
@@ -50,29 +50,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    subjects = _subjects(args)
+    targets = _targets(args)
     from ppcomo.dissect.comparison import compare
-    from ppcomo.dissect.findings import SHOWN, dissect
+    from ppcomo.dissect.dissection import SHOWN, dissect
 
     if args.list_layers:
-        print("\n\n".join(map(_layer_table, subjects)))
+        print("\n\n".join(map(_layer_table, targets)))
         return
-    source = _source(args, subjects[0].config)
+    source = _source(args, targets[0].config)
     folder = (args.output or COMPARISON_FOLDER).expanduser()
-    if len(subjects) > 1:
+    if len(targets) > 1:
         folder.mkdir(parents=True, exist_ok=True)
-    findings = dissect(subjects, source, args.show or SHOWN)
-    if len(subjects) > 1:
-        compare({f"On {findings[0].images.name}": findings}, folder, "Networks side by side")
-    for one in findings:
-        print(json.dumps(one.summary()))
+    results = dissect(targets, source, args.show or SHOWN)
+    if len(targets) > 1:
+        compare({f"On {results[0].images.name}": results}, folder, "Networks side by side")
+    for result in results:
+        print(json.dumps(result.summary()))
 
 
-def _subjects(args: Namespace) -> "list[Subject]":
+def _targets(args: Namespace) -> "list[Target]":
     if bool(args.config) == bool(args.runs):
         raise UserError("name either a network, with -c CONFIG, or the folders of runs")
     from ppcomo.config.layers import parse_override
-    from ppcomo.dissect.subject import Subject, config_of_run, told_apart
+    from ppcomo.dissect.probe import Target, config_of_run, told_apart
 
     given = dict(map(parse_override, args.overrides))
     if args.runs and "Global.pretrained_model" in given:
@@ -81,13 +81,13 @@ def _subjects(args: Namespace) -> "list[Subject]":
     if "Global.output_dir" in given:
         args.output = args.output or configs[0].output_dir / "dissection"
     output = args.output and args.output.expanduser().absolute()
-    subjects = [Subject(config.Arch.name, config, args.layer, args.size) for config in configs]
-    return told_apart(subjects, output) if args.runs[1:] else [replace(subjects[0], folder=output)]
+    targets = [Target(config.Arch.name, config, args.layer, args.size) for config in configs]
+    return told_apart(targets, output) if args.runs[1:] else [replace(targets[0], folder=output)]
 
 
 def _source(args: Namespace, config: "Config") -> "Broden | Images":
     from ppcomo.dissect.broden import Broden
-    from ppcomo.dissect.feeding import Images
+    from ppcomo.dissect.images import Images
 
     if args.concepts:
         return Broden.read(args.concepts)
@@ -98,8 +98,8 @@ def _source(args: Namespace, config: "Config") -> "Broden | Images":
     return Images.at(args.images or [config.Infer.infer_imgs], config)
 
 
-def _layer_table(subject: "Subject") -> str:
-    probe = subject.open()
+def _layer_table(target: "Target") -> str:
+    probe = target.open()
     rows = [
         [
             it.name + " (chosen)" * (it == probe.layer),
@@ -109,4 +109,4 @@ def _layer_table(subject: "Subject") -> str:
         ]
         for it in probe.layers
     ]
-    return markdown_table([f"layer of {subject.label}", "kind", "units", "map"], rows, left=2)
+    return markdown_table([f"layer of {target.label}", "kind", "units", "map"], rows, left=2)

@@ -16,7 +16,7 @@ from ppcomo.utils.settings import Count, Location
 
 if TYPE_CHECKING:
     from ppcomo.dissect.broden import Broden
-    from ppcomo.dissect.feeding import Images
+    from ppcomo.dissect.images import Images
 
 BRODEN = "broden1_224"
 
@@ -34,8 +34,9 @@ class _Dissecting(Finisher):
 
     def __call__(self, runs: Sequence[Run], folder: Path) -> None:
         from ppcomo.dissect.comparison import compare
-        from ppcomo.dissect.findings import dissect
-        from ppcomo.dissect.subject import Subject, config_of_run, told_apart
+        from ppcomo.dissect.dissection import dissect
+        from ppcomo.dissect.probe import Target as Subject
+        from ppcomo.dissect.probe import config_of_run, told_apart
 
         by_dataset, groups = defaultdict(list), {}
         for run in runs:
@@ -66,7 +67,7 @@ class ActivationMaps(_Dissecting):
     """On each data set's test images and, if a concept set is at hand, on that too."""
 
     def _sources(self, config: Config) -> "dict[str, Broden | Images]":
-        from ppcomo.dissect.feeding import Images
+        from ppcomo.dissect.images import Images
 
         return {"its test images": Images.for_evaluation(config), **super()._sources(config)}
 

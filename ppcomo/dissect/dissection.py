@@ -1,20 +1,19 @@
 """Dissecting one network, and the files that say what was found."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ppcomo.dissect import galleries
+from ppcomo.dissect import drawing
 from ppcomo.dissect.broden import Broden
-from ppcomo.dissect.drawing import SPLIT_COLOURS
-from ppcomo.dissect.feeding import Images
-from ppcomo.dissect.probe import Layer, Probe
-from ppcomo.dissect.scoring import Scores, score
-from ppcomo.dissect.splits import Wins, count_wins
-from ppcomo.dissect.subject import Subject
+from ppcomo.dissect.images import Images
+from ppcomo.dissect.probe import Layer, Target
+from ppcomo.dissect.scoring import Scores, score_maps
+from ppcomo.dissect.splits import WinCounts, count_wins
 from ppcomo.utils.pages import write_page
 from ppcomo.utils.tables import write_csv
 
@@ -27,16 +26,16 @@ COUNTED_IMAGES = 2000
 
 
 @dataclass(frozen=True)
-class Findings:
-    subject: Subject
+class Dissection:
+    target: Target
     layer: Layer
-    preparation: str
+    preprocessing: str
     images: Images
     scores: Scores | None
     """With a concept set."""
     covered: float | None
     """Without one: the mean share of an image that the layer's activation covers."""
-    wins: dict[str, Wins]
+    wins: dict[str, WinCounts]
     folder: Path
 
     @property
@@ -52,7 +51,7 @@ class Findings:
                 "categories": self.scores.concepts_by_category(),
             }
         return {
-            "network": self.subject.label,
+            "network": self.target.label,
             "layer": self.layer.name,
             "units": self.layer.units,
             "images": self.images.count,
@@ -62,49 +61,46 @@ class Findings:
 
 
 def dissect(
-    subjects: Sequence[Subject], source: Broden | Images, shown: int = SHOWN
-) -> list[Findings]:
+    targets: Sequence[Target], source: Broden | Images, shown: int = SHOWN
+) -> list[Dissection]:
     """Write each network's tables and page. Without concepts, the page has activation maps."""
     images = source.images if isinstance(source, Broden) else source
-    for subject in subjects[1:]:  # A mistake in the last shouldn't wait for the others' work.
-        _begin(subject, images)
-    return [_dissect(subject, source, images, shown) for subject in subjects]
+    for target in targets[1:]:  # A mistake in the last shouldn't wait for the others' work.
+        target.make_folder(target.open().layer.name, images.name)
+    return [_dissect(target, source, images, shown) for target in targets]
 
 
-def _begin(subject: Subject, images: Images) -> tuple[Probe, Path]:
-    probe = subject.open()
-    return probe, subject.make_folder(probe.layer.name, images.name)
-
-
-def _dissect(subject: Subject, source: Broden | Images, images: Images, shown: int) -> Findings:
-    probe, folder = _begin(subject, images)
-    layer, preparation = probe.layer, probe.feeder.describe()
-    log.info("Dissecting %s of %s with %s", layer.name, subject.label, probe.backend.describe())
-    log.info("%d images, %s", images.count, preparation)
+def _dissect(target: Target, source: Broden | Images, images: Images, shown: int) -> Dissection:
+    probe = target.open()
+    layer, preprocessing = probe.layer, probe.describe_preprocessing()
+    folder = target.make_folder(layer.name, images.name)
+    log.info("Dissecting %s of %s with %s", layer.name, target.label, probe.backend.describe())
+    log.info("%d images, %s", images.count, preprocessing)
     counted, scores, covered = images.spread(COUNTED_IMAGES), None, None
     if isinstance(source, Broden):
-        scores = score(probe, source)
+        passes = [probe.maps(images, range(images.count), it) for it in ("Thresholds", "Overlaps")]
+        scores = score_maps(source, layer.units, math.prod(layer.size), *passes)
         _write_scores(scores, folder)
-        units = galleries.best_units(scores, shown)
-        tops = [(unit, scores.top_images[unit.number].tolist()) for unit in units]
-        strips = galleries.unit_strips(probe, scores, tops)
+        tops = [(it, scores.top_images[it.number].tolist()) for it in scores.best_units(shown)]
+        rows = drawing.unit_rows(probe, scores, tops)
     else:
-        covered = fmean(map(galleries.covered_share, probe.maps(images, counted, "Maps")))
-        strips = galleries.image_strips(probe, images, images.spread(shown))
+        covered = fmean(map(drawing.covered_share, probe.maps(images, counted, "Maps")))
+        seen = drawing.thumbnails_and_maps(probe, images, images.spread(shown))
+        rows = [drawing.image_row(thumbnail, maps) for thumbnail, maps in seen]
     if wins := count_wins(probe, images, counted):
         _write_wins(wins, folder)
-    findings = Findings(subject, layer, preparation, images, scores, covered, wins, folder)
+    result = Dissection(target, layer, preprocessing, images, scores, covered, wins, folder)
     write_page(
         folder / "index.html",
         TEMPLATES / ("units.html" if scores else "images.html"),
-        title=f"{subject.label}, {layer.name}, on {images.name}",
-        findings=findings,
-        strips=strips,
-        winners=galleries.winner_strips(probe, images, wins),
-        split_colours=SPLIT_COLOURS,
+        title=f"{target.label}, {layer.name}, on {images.name}",
+        result=result,
+        rows=rows,
+        winners=drawing.winner_rows(probe, images, wins),
+        split_colours=drawing.SPLIT_COLOURS,
     )
     log.info("The page is %s", folder / "index.html")
-    return findings
+    return result
 
 
 def _write_scores(scores: Scores, folder: Path) -> None:
@@ -122,7 +118,7 @@ def _write_scores(scores: Scores, folder: Path) -> None:
     write_csv(folder / "iou.csv", ["unit", *names], table)
 
 
-def _write_wins(wins: dict[str, Wins], folder: Path) -> None:
+def _write_wins(wins: dict[str, WinCounts], folder: Path) -> None:
     rows = (
         [name, channel, split, count, count / sum(counts)]
         for name, table in wins.items()
