@@ -129,7 +129,7 @@ def test_a_page_carries_just_the_characters_that_it_needs(logged):
 
 
 def test_a_report_shows_its_networks_and_variants(cli, monkeypatch):
-    from test_report import write_run
+    from experiments.test_report import write_run
 
     def 小网络(class_num, 方式="一"):
         return {"stem": Conv(3, 4), "head": Head(4, class_num)}
