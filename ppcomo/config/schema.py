@@ -11,7 +11,7 @@ from ppcomo import loss
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.config.layers import set_key
 from ppcomo.config.paddleclas import with_our_arch
-from ppcomo.data.levels import Levels
+from ppcomo.data.images import Levels
 from ppcomo.data.settings import DataLoader, DataSettings, Split
 from ppcomo.data.transform import TRANSFORMS, Preset, Transform, default_transforms
 from ppcomo.loss.cross_entropy import CELoss

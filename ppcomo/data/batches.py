@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppcomo.data.images import UnreadableImage
-from ppcomo.data.levels import Levels
+from ppcomo.data.images import Levels, UnreadableImage
 from ppcomo.data.rng import BatchRng
 from ppcomo.data.settings import Split
 from ppcomo.data.source import Dataset
-from ppcomo.data.transform import BatchTransform, apply_transforms
+from ppcomo.data.transform import apply_transforms
 from ppcomo.data.transforms.geometry import flipped
 from ppcomo.data.transforms.pixels import decoding_for
 from ppcomo.utils.distributed import SINGLE_PROCESS, ProcessGroup
@@ -83,9 +82,7 @@ class Batches:
         if training and count > size and (rest := count % size):
             if split.sampler.drop_last:
                 del self._bounds[-1]
-            elif (
-                rest < 2 * group.world_size
-            ):  # Batch norm needs two images, so these join the last batch.
+            elif rest < 2 * group.world_size:  # Batch norm needs two, so they join the last batch.
                 del self._bounds[-2]
 
     def __len__(self) -> int:
@@ -102,38 +99,24 @@ class Batches:
         order = np.arange(len(self.dataset))
         if self.shuffle or sample:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
-
         mixes = [] if sample else self.split.dataset.batch_transform_ops
+        rank, world_size = self.group.rank, self.group.world_size
 
         def make(position: int) -> Batch:
-            indices = order[self._bounds[position] : self._bounds[position + 1]]
-            share = np.array_split(indices, self.group.world_size)[self.group.rank]
-            return (
-                self._batch(share, epoch, position, mixes, mirror) if len(share) else Batch.empty()
-            )
+            step = order[self._bounds[position] : self._bounds[position + 1]]
+            if not len(indices := np.array_split(step, world_size)[rank]):
+                return Batch.empty()
+            images, indices = self._load(indices, epoch)
+            targets = np.zeros((len(indices), self.class_num), np.float32)
+            targets[np.arange(len(indices)), self.dataset.labels[indices]] = 1
+            for number, mix in enumerate(mixes, start=1):
+                random = np.random.default_rng([self.seed, epoch, position, number, rank])
+                images, targets = mix(images, targets, random)
+            mirrored = BatchRng.of(self.seed, epoch, indices).alternating() if mirror else None
+            images = np.ascontiguousarray(images if mirrored is None else flipped(images, mirrored))
+            return Batch(images.transpose(0, 3, 1, 2), targets, indices, mirrored)
 
         return prefetch_map(make, range(start, len(self))[:sample], self.split.loader.num_workers)
-
-    def _batch(
-        self,
-        indices: np.ndarray,
-        epoch: int,
-        position: int,
-        mixes: list[BatchTransform],
-        mirror: bool,
-    ) -> Batch:
-        if isinstance(self.dataset.images, np.ndarray):
-            images = self._transform(self.dataset.images[indices], indices, epoch)
-        else:
-            images, indices = self._from_files(indices, epoch)
-        targets = np.zeros((len(indices), self.class_num), np.float32)
-        targets[np.arange(len(indices)), self.dataset.labels[indices]] = 1
-        for number, mix in enumerate(mixes, start=1):
-            random = np.random.default_rng([self.seed, epoch, position, number, self.group.rank])
-            images, targets = mix(images, targets, random)
-        mirrored = BatchRng.of(self.seed, epoch, indices).alternating() if mirror else None
-        images = np.ascontiguousarray(images if mirrored is None else flipped(images, mirrored))
-        return Batch(images.transpose(0, 3, 1, 2), targets, indices, mirrored)
 
     def _transform(self, images: np.ndarray, indices: np.ndarray, epoch: int) -> np.ndarray:
         rng = BatchRng.of(self.seed, epoch, indices)
@@ -142,8 +125,10 @@ class Batches:
         except UserError as error:
             raise UserError(f"{self.dataset.locate(indices[0])}: {error}") from None
 
-    def _from_files(self, indices: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _load(self, indices: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The transformed images, and the indices of those that could be read."""
+        if isinstance(self.dataset.images, np.ndarray):
+            return self._transform(self.dataset.images[indices], indices, epoch), indices
         images = np.empty((0, 0, 0, 3), np.float32)
         filled = np.zeros(len(indices), bool)
         for rows, group in self._decoded_groups(indices):

@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -28,52 +28,29 @@ def number_of(label: str) -> int:
     return int(label.partition(".")[0])
 
 
-def tidy(name: str) -> str:
+def nfc(name: str) -> str:
     """macOS spells accents in file names its own way."""
     return unicodedata.normalize("NFC", name)
 
 
-def folded(name: str) -> str:
+def casefold(name: str) -> str:
     """The same for names that differ only in letter case, width or kind of space."""
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def in_order(names: Iterable[str]) -> list[str]:
-    """By name; or by value if all are numbers, so that the class `10` is number 10."""
-    names = sorted(set(names))
-    return sorted(names, key=number_of) if all(map(is_number, names)) else names
+def labels_as_names(labels: Iterable[str]) -> dict[str, str]:
+    """Each label as its class's name, in order: by value if all are numbers, so 9 before 10."""
+    names = sorted((nfc(label), label) for label in set(labels))
+    if all(is_number(name) for name, _ in names):
+        names.sort(key=lambda it: number_of(it[0]))
+    return {label: name for name, label in names}
 
 
-def labelled(
-    files: list[str],
-    labels: Sequence[str],
-    locate: Callable[[int], str],
-    names: Mapping[str, str] | None,
-) -> Dataset:
-    """`names` gives each label's class, in their order. Without it, labels are bare numbers."""
-    classes = list(dict.fromkeys(names.values())) if names else None
-    if names and classes:
-        places = {name: number for number, name in enumerate(classes)}
-        numbers = {label: places[name] for label, name in names.items()}
-    else:
-        numbers = {label: number_of(label) for label in set(labels)}
-    return Dataset(files, np.array([numbers[it] for it in labels], np.int64), classes, locate)
-
-
-def own_names(labels: Iterable[str]) -> dict[str, str]:
-    """Each label as the name of its class."""
-    names = {label: tidy(label) for label in set(labels)}
-    places = {name: number for number, name in enumerate(in_order(names.values()))}
-    return dict(sorted(names.items(), key=lambda item: places[item[1]]))
-
-
-def folder_names(files: Iterable[object], labels: Iterable[int]) -> dict[int, str] | None:
+def folder_names(files: Iterable[str], labels: Iterable[int]) -> dict[int, str] | None:
     """Each label's folder, if the folders and the labels divide the files alike."""
-    homes = (str(file).replace("\\", "/").rpartition("/")[0] for file in files)
-    pairs = {
-        (label, home.rpartition("/")[2]) for label, home in set(zip(labels, homes, strict=True))
-    }
-    names = {label: tidy(folder) for label, folder in sorted(pairs)}
+    homes = (file.replace("\\", "/").rpartition("/")[0] for file in files)
+    pairs = {(n, home.rpartition("/")[2]) for n, home in set(zip(labels, homes, strict=True))}
+    names = {label: nfc(folder) for label, folder in sorted(pairs)}
     return names if len(pairs) == len(names) == len(set(names.values())) else None
 
 
@@ -102,10 +79,9 @@ def with_classes(dataset: Dataset, known: list[str] | None) -> Dataset:
     places = {name: number for number, name in enumerate(known)}
     for label, name in names.items():
         if name not in places:
-            where, hint = dataset.locate(int(np.argmax(dataset.labels == label))), known[:1000]
             raise OtherClasses(
-                f"{where}: the network is trained on other classes, and has no class {name}. "
-                f"{suggest(name, hint)[:200]}"
+                f"{dataset.locate_label(label)}: the network is trained on other classes, and has "
+                f"no class {name}. {suggest(name, known[:1000])[:200]}"
             )
     numbers = np.array([places[names[label]] for label in used], np.int64)
     return replace(
@@ -130,8 +106,8 @@ def _names_of(dataset: Dataset, used: list[int], known: list[str]) -> dict[int, 
     if len(by_place) == len(used) and by_place != by_name:
         label = next(label for label in used if by_place[label] != by_name[label])
         raise UserError(
-            f"{dataset.locate(int(np.argmax(dataset.labels == label)))}: label {label} may be the "
-            f"class named {by_name[label]}, or the network's class number {label}, which is named "
+            f"{dataset.locate_label(label)}: label {label} may be the class named "
+            f"{by_name[label]}, or the network's class number {label}, which is named "
             f"{by_place[label]}. Put the images in folders that are named as their classes."
         )
     return by_name

@@ -22,27 +22,24 @@ from ppcomo.data.source import Dataset
 from ppcomo.utils.prefetch import prefetch_map
 
 log = logging.getLogger(__name__)
-NAME, FILE, PICTURE = range(3)
+NAME, FILE, CONTENT = range(3)
 MAX_READ_FILES, MAX_READ_BYTES = 200_000, 10 * 2**30
 MAX_DECODED_FILES, MAX_DECODED_BYTES = 10_000, 2**28
 SAMPLE = 2_000
+NO_HASHES = np.empty(0, np.int64)
 _CHUNK, _WORKERS = 64, 2
 _LARGE_FILE = 2**15
 """Threads gain nothing on smaller ones."""
-
-
-def _nothing() -> np.ndarray:
-    return np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
 class Inventory:
     """What a run knows of its data."""
 
-    identities: np.ndarray = field(default_factory=lambda: _nothing().reshape(0, 3))
-    trained: np.ndarray = field(default_factory=_nothing)
+    identities: np.ndarray = field(default_factory=lambda: NO_HASHES.reshape(0, 3))
+    trained: np.ndarray = field(default_factory=NO_HASHES.copy)
     """Every picture that was ever trained on, those since removed included."""
-    held_out: np.ndarray = field(default_factory=_nothing)
+    held_out: np.ndarray = field(default_factory=NO_HASHES.copy)
     """The pictures that were split off from the training images."""
     folders: list[str] | None = None
     """If the classes are a list's bare numbers, the folder that each one's images lie in."""
@@ -51,7 +48,7 @@ class Inventory:
         return dict(vars(self))
 
     def shares_most_with(self, present: np.ndarray) -> bool:
-        ours, theirs = (np.unique(it[:, PICTURE]) for it in (self.identities, present))
+        ours, theirs = (np.unique(it[:, CONTENT]) for it in (self.identities, present))
         return 2 * np.isin(ours, theirs).sum() > min(len(ours), len(theirs))
 
     def replaced(self, present: np.ndarray, *, mending: bool) -> int:
@@ -60,24 +57,15 @@ class Inventory:
         While `mending`, a file that was never decoded may have been a damaged one.
         """
         known, before = _look_up(self.identities, NAME, present[:, NAME])
-        gone = ~np.isin(before[:, PICTURE], present[:, PICTURE])
-        new = ~np.isin(present[:, PICTURE], self.identities[:, PICTURE])
-        excused = mending & (before[:, PICTURE] == before[:, FILE])
+        gone = ~np.isin(before[:, CONTENT], present[:, CONTENT])
+        new = ~np.isin(present[:, CONTENT], self.identities[:, CONTENT])
+        excused = mending & (before[:, CONTENT] == before[:, FILE])
         return int((known & gone & new & ~excused).sum())
-
-
-def identities(dataset: Dataset) -> np.ndarray:
-    assert dataset.identities is not None
-    return dataset.identities
-
-
-def pictures(dataset: Dataset) -> np.ndarray:
-    return identities(dataset)[:, PICTURE]
 
 
 def content_fingerprint(dataset: Dataset) -> int:
     """Of the pictures and their labels, in any order."""
-    return zlib.crc32(np.sort(pictures(dataset) + dataset.labels).astype("<i8").tobytes())
+    return zlib.crc32(np.sort(dataset.hashes + dataset.labels).astype("<i8").tobytes())
 
 
 def identified(
@@ -90,21 +78,23 @@ def identified(
     rows = [numbers.setdefault(path, len(numbers)) for path in dataset.images]
     paths, home = list(numbers), str(place if place.is_dir() else place.parent)
     names = _digests([os.fsencode(f"{split}{path.removeprefix(home)}") for path in paths])
-    files, size = _file_digests(paths, names, read_all)
+    files, size = np.zeros(len(paths), np.int64), _mean_size(paths)
+    chosen = _to_read(names, size, read_all)
+    files[chosen] = _map_files(_file_digest, [paths[index] for index in chosen], size)
     known, before = _look_up(past.identities, FILE, files)
     known &= files != 0
-    found = np.where(known, before[:, PICTURE], files)
+    found = np.where(known, before[:, CONTENT], files)
     known |= np.isin(files, past.trained)  # Never decoded, removed, and now back.
     new, firsts, copies = np.unique(files[~known], return_index=True, return_inverse=True)
     if read_all or (len(new) <= MAX_DECODED_FILES and len(new) * size <= MAX_DECODED_BYTES):
         firsts = np.flatnonzero(~known)[firsts]
-        decoded = _each(_picture_digest, [paths[n] if files[n] else "" for n in firsts], size)
+        decoded = _map_files(_content_digest, [paths[n] if files[n] else "" for n in firsts], size)
         found[~known] = decoded[copies]
         files[found == 0] = 0
     # An image that can't be read now, or wasn't read then, is taken to be what its name says.
     named, before = _look_up(past.identities, NAME, names)
     unsure = named & ((files == 0) | (before[:, FILE] == 0))
-    found = np.where(unsure, before[:, PICTURE], np.where(files == 0, names, found))
+    found = np.where(unsure, before[:, CONTENT], np.where(files == 0, names, found))
     files = np.where(named & (files == 0), before[:, FILE], files)
     return replace(dataset, identities=np.column_stack([names, files, found])[rows])
 
@@ -117,16 +107,13 @@ def _of_pixels(images: np.ndarray, split: str) -> np.ndarray:
     return np.column_stack([names] * 3)
 
 
-def _file_digests(paths: list[str], names: np.ndarray, read_all: bool) -> tuple[np.ndarray, float]:
-    """Each file's digest, or 0; and about the mean size of a file."""
+def _mean_size(paths: list[str]) -> float:
+    """In bytes, from a sample of the files."""
     sizes = []
     for path in paths[:: len(paths) // SAMPLE + 1]:
         with suppress(OSError, ValueError):
             sizes.append(Path(path).stat().st_size)
-    size = sum(sizes) / max(len(sizes), 1)
-    files, chosen = np.zeros(len(paths), np.int64), _to_read(names, size, read_all)
-    files[chosen] = _each(_file_digest, [paths[index] for index in chosen], size)
-    return files, size
+    return sum(sizes) / max(len(sizes), 1)
 
 
 def _to_read(names: np.ndarray, size: float, read_all: bool) -> np.ndarray:
@@ -141,11 +128,11 @@ def _to_read(names: np.ndarray, size: float, read_all: bool) -> np.ndarray:
     return chosen
 
 
-def _each(digest: Callable[[str], bytes], paths: list[str], size: float) -> np.ndarray:
-    def some(start: int) -> list[bytes]:
+def _map_files(digest: Callable[[str], bytes], paths: list[str], size: float) -> np.ndarray:
+    def chunk(start: int) -> list[bytes]:
         return list(map(digest, paths[start : start + _CHUNK]))
 
-    chunks = prefetch_map(some, range(0, len(paths), _CHUNK), _WORKERS * (size > _LARGE_FILE))
+    chunks = prefetch_map(chunk, range(0, len(paths), _CHUNK), _WORKERS * (size > _LARGE_FILE))
     return np.frombuffer(b"".join(chain.from_iterable(chunks)), "<i8")
 
 
@@ -165,7 +152,7 @@ def _file_digest(path: str) -> bytes:
         return bytes(8)
 
 
-def _picture_digest(path: str) -> bytes:
+def _content_digest(path: str) -> bytes:
     try:
         samples = read_samples(path, draft=256)
     except UnreadableImage:

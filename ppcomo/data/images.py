@@ -1,16 +1,18 @@
-"""Image files: finding them, and decoding each to RGB."""
+"""Image files: finding them, decoding each to RGB, and bringing deep ones to 8 bits."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import pairwise
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from PIL import Image, ImageOps
+from pydantic import AfterValidator, Field
 
-from ppcomo.data.levels import Levels, to_bytes
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.frameworks import is_installed
 
@@ -22,6 +24,18 @@ _CAMERA_RAW = (".arw", ".cr2", ".dng", ".nef", ".pef")
 """They pass for TIFF, but Pillow would read only their thumbnails."""
 _LITTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 _BITS_PER_SAMPLE = 258
+KNOTS = 65
+SAMPLES_AN_IMAGE = 20_000
+
+
+def _rising(levels: tuple[float, ...]) -> tuple[float, ...]:
+    if any(low >= high for low, high in pairwise(levels)):
+        raise ValueError("should rise from the value that is black to the one that is white")
+    return levels
+
+
+Levels = Annotated[tuple[float, ...], Field(min_length=2), AfterValidator(_rising)]
+"""The stored values that become evenly spaced greys, from black to white."""
 
 
 class UnreadableImage(UserError):
@@ -39,6 +53,10 @@ class Decoding:
 
 
 AS_VIEWED = Decoding()
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -59,7 +77,7 @@ def find_images(
     for entry in visible_entries(folder):
         if entry.is_dir():
             yield from find_images(entry.path, on_other, _above | {real})
-        elif entry.name.lower().endswith(SUFFIXES) or _holds_an_image(entry):
+        elif has_image_suffix(entry.name) or _holds_an_image(entry):
             yield entry.path
         else:
             on_other(entry.path)
@@ -183,3 +201,42 @@ def _samples(image: Image.Image) -> np.ndarray:
 def to_rgb(samples: np.ndarray, levels: Levels | None = None) -> np.ndarray:
     pixels = samples if samples.dtype == np.uint8 else to_bytes(samples, levels)
     return pixels if pixels.ndim == 3 else np.asarray(Image.fromarray(pixels).convert("RGB"))
+
+
+def to_bytes(samples: np.ndarray, levels: Levels | None) -> np.ndarray:
+    """Without `levels`, as a viewer would. NaN is black."""
+    if levels and samples.dtype == np.uint16:
+        return _table(levels)[samples]
+    if levels:
+        greys = np.interp(samples, levels, np.linspace(0, 255, len(levels)))
+    else:
+        white = 65535 if samples.dtype.kind != "f" else 1 if np.nanmax(samples) <= 1 else 255
+        greys = samples.astype(np.float32) * (255 / white)
+    return np.nan_to_num(greys).round().clip(0, 255).astype(np.uint8)
+
+
+@lru_cache(4)
+def _table(levels: Levels) -> np.ndarray:
+    return to_bytes(np.arange(2**16), levels)
+
+
+def fit_levels(images: Iterable[np.ndarray]) -> Levels | None:
+    """A scale that keeps these images' contrast, and the order of their brightness."""
+    random = np.random.default_rng(0)
+    samples, ends = [], []
+    for image in images:
+        if len(values := image[np.isfinite(image)]):
+            samples.append(random.choice(values, SAMPLES_AN_IMAGE).astype(np.float64))
+            ends += [float(values.min()), float(values.max())]
+    if not samples or (low := min(ends)) == (high := max(ends)):
+        return None
+    contrast = np.median([np.ptp(np.quantile(it, [0.01, 0.99])) for it in samples])
+    for white in (1.0, 255.0, 65535.0):
+        if low >= 0 and high <= white <= 4 * contrast:  # Ordinary pictures, which fill their type.
+            return 0.0, white
+    # Half of the greys go where the values are dense, so that a hot pixel can't flatten the
+    # rest; half are spread evenly, so that rare values stay apart.
+    values, counts = np.unique(np.concatenate([*samples, ends]), return_counts=True)
+    below = np.cumsum(counts) - counts / 2
+    shares = (below - below[0]) / np.ptp(below) + (values - low) / (high - low)
+    return tuple(np.unique(np.interp(np.linspace(0, 2, KNOTS), shares, values)).tolist())

@@ -18,7 +18,7 @@ from ppcomo.utils.registry import Component, Components, Listed
 from ppcomo.utils.settings import Count
 
 SOURCES = Components("data set", "ppcomo.data.datasets")
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     split: re.compile(f"({words})(sets?|data|lists?|labels?|images?|imgs?)?")
     for split, words in {
         "train": "train|training|trainval|训练",
@@ -26,7 +26,7 @@ _SPLIT_WORDS = {
         "test": "tests?|testing|测试",
     }.items()
 }
-SPLITS = tuple(_SPLIT_WORDS)
+SPLITS = tuple(SPLIT_WORDS)
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,26 @@ class Dataset:
     """None where labels are bare numbers."""
     locate: Callable[[int], str] = "image {}".format
     """Where an image's label is written, for error messages."""
-    identities: np.ndarray | None = None
+    origin: str = ""
+    """Its folder or file, for the log."""
+    identities: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.int64))
     """A row of `data.identity` for each image, once the files have been read for it."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def hashes(self) -> np.ndarray:
+        """Of the images' content, so copies have the same one."""
+        assert len(self.identities) == len(self)
+        return self.identities[:, -1]
+
     def pixels(self, index: int, decoding: Decoding = AS_VIEWED) -> np.ndarray:
         image = self.images[index]
         return read_image(image, decoding) if isinstance(image, str) else image
+
+    def locate_label(self, label: int) -> str:
+        return self.locate(int(np.argmax(self.labels == label)))
 
     def take(self, indices: np.ndarray) -> "Dataset":
         images = self.images
@@ -55,7 +66,7 @@ class Dataset:
             images=[images[i] for i in indices] if isinstance(images, list) else images[indices],
             labels=self.labels[indices],
             locate=lambda index: self.locate(indices[index]),
-            identities=None if self.identities is None else self.identities[indices],
+            identities=self.identities[indices] if len(self.identities) else self.identities,
         )
 
     def without(self, unwanted: np.ndarray) -> "Dataset":
@@ -101,33 +112,18 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Found:
+class Layout:
     """The splits that a source has, by the names in `SPLITS`. Each is read when it is needed."""
 
     readers: Mapping[str, Callable[[], Dataset]]
-    origins: Mapping[str, str] = field(default_factory=dict)
-    """The folder or file of each, for the log."""
     notes: Sequence[str] = ()
-
-    @classmethod
-    def of(
-        cls, datasets: Mapping[str, Dataset], origins: Mapping[str, str], notes: Sequence[str] = ()
-    ) -> "Found":
-        return cls({name: partial(datasets.__getitem__, name) for name in datasets}, origins, notes)
 
 
 def split_named(name: str) -> str | None:
     """The split that a name such as `Valid`, `seg_test` or `train_list` stands for."""
     words = [it.lower() for it in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|训练|验证|测试", name)]
-    found = {split for split, form in _SPLIT_WORDS.items() if any(map(form.fullmatch, words))}
+    found = {split for split, form in SPLIT_WORDS.items() if any(map(form.fullmatch, words))}
     return found.pop() if len(found) == 1 else None
-
-
-def split_of_section(request: Request, place: Path) -> str:
-    """The split of images that a section names outright: its own, unless they are called test."""
-    in_test = _SPLIT_WORDS["test"].fullmatch(place.parent.name.lower()) and "test"
-    is_test = (split_named(place.stem) or in_test) == "test"
-    return "train" if request.train else "test" if is_test else "val"
 
 
 class Source(Component):
@@ -147,10 +143,10 @@ class Source(Component):
     def read(self, request: Request) -> Dataset:
         raise NotImplementedError
 
-    def find(self, request: Request) -> Found:
+    def find(self, request: Request) -> Layout:
         """By default there are two splits, which `read` gives."""
         requests = {name: replace(request, train=name == "train") for name in ("train", "test")}
-        return Found({name: partial(self.read, it) for name, it in requests.items()})
+        return Layout({name: partial(self.read, it) for name, it in requests.items()})
 
     def place(self, data_dir: Path) -> Path:
         """Where the files lie. Their names within it stay the same when the data is moved."""
@@ -158,14 +154,14 @@ class Source(Component):
 
     def load(self, data_dir: Path, *, train: bool) -> Dataset:
         """The training images, or else the others, as they are found."""
-        found = self.find(Request(data_dir, train))
-        return self.read_part(found, "train" if train else self.scored_part(found) or "test")
+        layout = self.find(Request(data_dir, train))
+        return self.read_split(layout, "train" if train else self.eval_split(layout) or "test")
 
-    def scored_part(self, found: Found) -> str | None:
+    def eval_split(self, layout: Layout) -> str | None:
         wanted = [self.mode or "val", "val" if self.mode == "test" else "test"]
-        return next((name for name in wanted if name in found.readers), None)
+        return next((name for name in wanted if name in layout.readers), None)
 
-    def read_part(self, found: Found, name: str) -> Dataset:
-        if name not in found.readers or not len(dataset := found.readers[name]()):
+    def read_split(self, layout: Layout, name: str) -> Dataset:
+        if name not in layout.readers or not len(dataset := layout.readers[name]()):
             raise UserError(f"the data set {self.name} has no {name} images")
         return dataset

@@ -14,7 +14,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from ppcomo.data.levels import Levels
+from ppcomo.data.images import Levels
 from ppcomo.data.transform import TRANSFORMS, Transform
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.files import read_text, write_text

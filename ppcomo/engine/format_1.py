@@ -8,10 +8,10 @@ import numpy as np
 
 from ppcomo.config import Config, stored_config
 from ppcomo.data.classes import folders_in_order, with_classes
-from ppcomo.data.identity import Inventory, identified, identities, pictures
+from ppcomo.data.identity import Inventory, identified
 from ppcomo.data.images import SUFFIXES
-from ppcomo.data.sections import Sections
 from ppcomo.data.source import Dataset
+from ppcomo.data.splits import Splitter
 from ppcomo.data.transform import default_transforms
 from ppcomo.utils.errors import UserError
 from ppcomo.weights.record import Preprocessing
@@ -42,7 +42,7 @@ def inventory(
         train = pool.sample(slice(source.holdout, None)).limited(source.limit)
         if train.fingerprint() == progress["data"][0] and not (redrawn and source.holdout):
             held_out = _set(pool.sample(slice(source.holdout or 0)))
-            return Inventory(identities(pool), _set(train), held_out, folders_in_order(pool))
+            return Inventory(pool.identities, _set(train), held_out, folders_in_order(pool))
         holds_out = any(
             it and it.dataset.holdout for _, it in [*then.DataLoader, *config.DataLoader]
         )
@@ -54,7 +54,7 @@ def inventory(
             folder,
         )
     if found:
-        return Inventory(identities(found), _set(found), folders=folders_in_order(found))
+        return Inventory(found.identities, _set(found), folders=folders_in_order(found))
     return Inventory()
 
 
@@ -74,8 +74,8 @@ def _pool(config: Config, mode: str | None, class_names: list[str] | None) -> Da
         return None
     source = split.dataset.model_copy(update={"download": False})
     try:
-        found = Sections(config.data_settings(), class_names=class_names).find(source, train=True)
-        pool = with_classes(source.read_part(found, mode or "train"), class_names)
+        found = Splitter(config.data_settings(), class_names=class_names).find(source, train=True)
+        pool = with_classes(source.read_split(found, mode or "train"), class_names)
     except UserError:
         return None
     if source.name == "ImageFolder":
@@ -86,4 +86,4 @@ def _pool(config: Config, mode: str | None, class_names: list[str] | None) -> Da
 
 
 def _set(dataset: Dataset) -> np.ndarray:
-    return np.unique(pictures(dataset))
+    return np.unique(dataset.hashes)

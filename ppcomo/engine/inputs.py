@@ -12,8 +12,7 @@ from ppcomo.config import Config
 from ppcomo.data.batches import Batches
 from ppcomo.data.classes import class_count
 from ppcomo.data.identity import Inventory, content_fingerprint
-from ppcomo.data.images import UnreadableImage, is_deep, read_samples
-from ppcomo.data.levels import Levels, fit_levels
+from ppcomo.data.images import Levels, UnreadableImage, fit_levels, is_deep, read_samples
 from ppcomo.data.source import Dataset
 from ppcomo.data.splits import Splits, Splitter
 from ppcomo.loss import Loss
@@ -102,7 +101,7 @@ class TrainingInputs:
         if splits.test:
             class_count(splits.test, count)
         loss = config.Loss.Train[0].for_labels(splits.train.labels, count)
-        watched = evaluation_batches(config, splits.watched, group) if splits.watched else None
+        watched = evaluation_batches(config, splits.monitored, group) if splits.monitored else None
         return cls(config, group, loss, splits, train, watched)
 
 
@@ -117,7 +116,7 @@ class Fingerprints:
 
     @classmethod
     def of(cls, splits: Splits) -> "Fingerprints":
-        datasets = [it for it in (splits.train, splits.watched) if it]
+        datasets = [it for it in (splits.train, splits.monitored) if it]
         return cls([it.fingerprint() for it in datasets], list(map(content_fingerprint, datasets)))
 
     @classmethod

@@ -10,9 +10,8 @@ import pytest
 
 from ppcomo import UserError
 from ppcomo.data import download
-from ppcomo.data.datasets import cifar, mit_indoors
+from ppcomo.data.datasets import cifar, published
 from ppcomo.data.download import Download
-from ppcomo.data.published import Piece
 
 CONTENT = b"the published bytes"
 CHECKSUM = f"sha1:{hashlib.sha1(CONTENT).hexdigest()}"
@@ -51,9 +50,9 @@ def test_of_several_readers_only_one_downloads(name, site, monkeypatch, tmp_path
     site.answers[f"/{name}"] = CONTENT
     monkeypatch.setattr(cifar, "SITE", site.url)
     monkeypatch.setattr(cifar.Cifar10, "checksum", CHECKSUM)
-    piece = Piece(Download(f"{site.url}/{name}", CHECKSUM), gives=[name])
-    monkeypatch.setattr(mit_indoors.MitIndoors, "pieces", [piece])
-    find = cifar.Cifar10()._find if "cifar" in name else mit_indoors.MitIndoors()._root
+    file = Download(f"{site.url}/{name}", CHECKSUM, contents=[name])
+    monkeypatch.setattr(published.MitIndoors, "downloads", [file])
+    find = cifar.Cifar10()._find if "cifar" in name else published.MitIndoors()._root
 
     # The server answers only once all three have said that they download or wait.
     site.may_answer.clear()

@@ -18,8 +18,8 @@ from shapes import noise, save, write_classes
 
 from ppcomo import UserError
 from ppcomo.config import load_config
+from ppcomo.data.datasets.own_images import ImageFolder
 from ppcomo.data.images import read_image
-from ppcomo.data.layout import find_data
 from ppcomo.data.source import Request
 from ppcomo.data.splits import Splitter
 
@@ -40,7 +40,7 @@ def classes(folder, count=2, names=PETS):
 def found(place="d", **columns):
     """For each split, each file's class."""
     root = Path(place).absolute()
-    readers = find_data(root, Request(root, True, **columns)).readers
+    readers = ImageFolder().find(Request(root, True, **columns)).readers
     home = root if root.is_dir() else root.parent
     return {
         split: {

@@ -14,8 +14,7 @@ from miniatures import MINIATURES, SHADES, tar, write_miniature
 
 from ppcomo import UserError
 from ppcomo.config import load_config
-from ppcomo.data import archives
-from ppcomo.data.download import Download
+from ppcomo.data import download
 from ppcomo.data.images import read_image
 
 SIZES = {"caltech30": [90, 60], "caltech60": [180, 60]}
@@ -56,13 +55,13 @@ def publish(monkeypatch):
         served.update(MINIATURES[config]()[1])
         cut.clear()
         cut.update(cut_short)
-        reader, pieces = type(source(config)), []
-        for piece in reader.pieces:
-            name = piece.download.file_name
-            checksum = piece.download.checksum and f"md5:{hashlib.md5(served[name]).hexdigest()}"
+        reader, downloads = type(source(config)), []
+        for file in reader.downloads:
+            name = file.file_name
+            checksum = file.checksum and f"md5:{hashlib.md5(served[name]).hexdigest()}"
             address = f"http://127.0.0.1:{server.server_port}/{name}"
-            pieces.append(replace(piece, download=Download(address, checksum)))
-        monkeypatch.setattr(reader, "pieces", pieces)
+            downloads.append(replace(file, url=address, checksum=checksum, snapshot=None))
+        monkeypatch.setattr(reader, "downloads", downloads)
         return served
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -161,7 +160,7 @@ def test_mit_indoors_is_read_from_its_unzipped_kaggle_copy(data):
 
 @pytest.mark.parametrize("config", ["mit_indoors", "stanford_dogs"])
 def test_an_unreliable_host_has_a_mirror_with_a_checksum(config, cli):
-    assert source(config).pieces[0].download.checksum
+    assert source(config).downloads[0].checksum
     result = cli("train", "-c", config, o={"DataLoader.Train.dataset.download": False})
     result.refused(" or https://web.archive.org/web/")
 
@@ -180,8 +179,8 @@ def test_a_failed_download_leaves_nothing_and_can_be_repeated(fault, publish, da
     served = publish(config, cut_short=[name] * (fault == "cut short"))
     if fault == "cut short":
         reader = type(source(config))
-        first, *lists = reader.pieces
-        reader.pieces = [replace(first, download=Download(first.download.url, None)), *lists]
+        first, *lists = reader.downloads
+        reader.downloads = [replace(first, checksum=None), *lists]
     served[name] = {"checksum": b"other bytes", "absent": None}.get(fault, served[name])
     with pytest.raises(UserError, match="could not download"):
         splits(config, data)
@@ -217,18 +216,18 @@ SECOND_HEADER = 3 * tarfile.BLOCKSIZE
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_archive_is_refused_and_leaves_nothing(content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_BYTES", 4000)
-    monkeypatch.setattr(archives, "MAX_MEMBERS", 10)
+    monkeypatch.setattr(download, "MAX_BYTES", 4000)
+    monkeypatch.setattr(download, "MAX_MEMBERS", 10)
     (archive := tmp_path / "bad.tar").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        archives.unpack(archive, tmp_path / "folder", "a")
+        download.unpack(archive, tmp_path / "folder", "a")
     assert files_under(tmp_path) == {archive}
 
 
 def test_an_absolute_name_is_refused(tmp_path):
     (archive := tmp_path / "bad.tar").write_bytes(tar({str(tmp_path / "escaped"): b"x"}))
     with pytest.raises(UserError, match="outside its folder"):
-        archives.unpack(archive, tmp_path / "folder")
+        download.unpack(archive, tmp_path / "folder")
     assert files_under(tmp_path) == {archive}
 
 

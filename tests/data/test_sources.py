@@ -24,7 +24,7 @@ from ppcomo.config import load_config
 from ppcomo.data.datasets import cifar
 from ppcomo.data.datasets.cifar import Cifar10, Cifar100
 from ppcomo.data.datasets.digits import Digits
-from ppcomo.data.datasets.list_file import ImageNetDataset
+from ppcomo.data.datasets.own_images import ImageNetDataset
 from ppcomo.data.images import read_image
 from ppcomo.data.splits import Splitter
 
@@ -56,13 +56,14 @@ def write_archive(path, files):
 @pytest.mark.parametrize("binary", [False, True])
 @pytest.mark.parametrize("archived", [False, True])
 def test_cifar10_in_each_form(tmp_path, binary, archived):
-    form = Cifar10.binary if binary else Cifar10.pickled
+    archive = "cifar-10-binary.tar.gz" if binary else "cifar-10-python.tar.gz"
+    folder = "cifar-10-batches-bin" if binary else "cifar-10-batches-py"
     if archived:
-        write_archive(form.archive, cifar10_files(binary))
+        write_archive(archive, cifar10_files(binary))
     else:
-        Path(form.folder).mkdir()
+        Path(folder).mkdir()
         for name, data in cifar10_files(binary).items():
-            Path(form.folder, name).write_bytes(data)
+            Path(folder, name).write_bytes(data)
     train, test = (Cifar10(download=False).load(tmp_path, train=flag) for flag in (True, False))
     assert (train.labels.tolist(), test.labels.tolist()) == ([0, 1, 2, 3, 4], [5])
     assert train.class_names == NAMES

@@ -14,8 +14,7 @@ from shapes import KINDS, save, shape, write_classes, write_splits
 
 import ppcomo
 from ppcomo.config import load_config
-from ppcomo.data.images import Decoding, read_image, read_samples, samples_of
-from ppcomo.data.levels import fit_levels, to_bytes
+from ppcomo.data.images import Decoding, fit_levels, read_image, read_samples, samples_of, to_bytes
 from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import TRANSFORMS
 from ppcomo.weights.formats import read_weights

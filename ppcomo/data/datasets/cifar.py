@@ -4,7 +4,6 @@ import io
 import tarfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Literal
 
@@ -21,44 +20,44 @@ MAX_ARCHIVE_BYTES = 2**30
 IMAGE_BYTES = 3 * 32 * 32
 
 
-@dataclass(frozen=True)
-class Form:
-    """One published layout."""
-
-    folder: str
-    archive: str
-    train: Sequence[str]
-    test: Sequence[str]
-    names: str
-
-    def files(self, train: bool) -> list[str]:
-        return [self.names, *(self.train if train else self.test)]
-
-
 class Cifar(Source):
     data_file: Location | None = None
     download: bool = True
     backend: Literal["pil", "cv2"] = "pil"
     """PaddleClas's choice of image type. Both give the same pixels."""
 
-    pickled: ClassVar[Form]
-    binary: ClassVar[Form]
+    stem: ClassVar[str]
+    """Of the archives' names."""
     checksum: ClassVar[str]
-    prefix: ClassVar[str]
+    folders: ClassVar[tuple[str, str]]
+    """Of the Python version and of the binary one, as are the `meta_files`, which name classes."""
+    meta_files: ClassVar[tuple[str, str]]
+    train_batches: ClassVar[Sequence[str]]
+    test_batch: ClassVar[str]
+    prefix: ClassVar[str] = ""
     """Of the pickles' keys for labels and their names."""
-    label_bytes: ClassVar[int]
+    label_bytes: ClassVar[int] = 1
 
     def read(self, request: Request) -> Dataset:
         place = self.data_file or self._find(request.data_dir)
-        pickled, binary = self.pickled.files(request.train), self.binary.files(request.train)
+        batches = self.train_batches if request.train else [self.test_batch]
+        pickled = [self.meta_files[0], *batches]
+        binary = [self.meta_files[1], *(f"{name}.bin" for name in batches)]
         files = _read_files(place, {*pickled, *binary})
-        is_binary = self.binary.names in files or binary[1] in files
-        wanted = binary if is_binary else pickled
-        if missing := [name for name in wanted if name not in files]:
+        is_binary = binary[0] in files or binary[1] in files
+        if missing := [name for name in (binary if is_binary else pickled) if name not in files]:
             raise UserError(f"{place} lacks {self.name}'s file `{missing[0]}`")
-        parse = self._parse_binary if is_binary else self._parse_pickled
         try:
-            names, planes, labels = parse(place, {name: files[name] for name in wanted})
+            if is_binary:
+                data, start = b"".join(files[name] for name in binary[1:]), self.label_bytes
+                records = np.frombuffer(data, np.uint8).reshape(-1, start + IMAGE_BYTES)
+                names = files[binary[0]].decode("utf-8-sig").split()
+                planes, labels = records[:, start:], records[:, start - 1]
+            else:
+                meta, *parts = (_unpickle(files[name], place / name) for name in pickled)
+                names = [_text(name) for name in meta[f"{self.prefix}label_names"]]
+                planes = np.concatenate([part["data"] for part in parts])
+                labels = np.concatenate([part[f"{self.prefix}labels"] for part in parts])
             images = planes.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1)
         except UserError:
             raise
@@ -67,33 +66,15 @@ class Cifar(Source):
         return Dataset(np.ascontiguousarray(images, np.uint8), labels.astype(np.int64), names)
 
     def _find(self, data_dir: Path) -> Path:
-        forms = (self.pickled, self.binary)
-        for name in [form.folder for form in forms] + [form.archive for form in forms]:
+        archives = [f"{self.stem}-{version}.tar.gz" for version in ("python", "binary")]
+        for name in [*self.folders, *archives]:
             if (data_dir / name).exists():
                 return data_dir / name
-        if any((data_dir / form.names).is_file() for form in forms):
+        if any((data_dir / name).is_file() for name in self.meta_files):
             return data_dir
         if not self.download:
-            raise UserError(f"{data_dir} has no {self.pickled.archive}, and `download` is off")
-        return Download(f"{SITE}/{self.pickled.archive}", self.checksum).fetch(data_dir)
-
-    def _parse_pickled(
-        self, place: Path, files: dict[str, bytes]
-    ) -> tuple[list[str], np.ndarray, np.ndarray]:
-        meta, *batches = (_unpickle(data, place / name) for name, data in files.items())
-        return (
-            [_text(name) for name in meta[f"{self.prefix}label_names"]],
-            np.concatenate([batch["data"] for batch in batches]),
-            np.concatenate([batch[f"{self.prefix}labels"] for batch in batches]),
-        )
-
-    def _parse_binary(
-        self, place: Path, files: dict[str, bytes]
-    ) -> tuple[list[str], np.ndarray, np.ndarray]:
-        names, *batches = files.values()
-        start = self.label_bytes
-        records = np.frombuffer(b"".join(batches), np.uint8).reshape(-1, start + IMAGE_BYTES)
-        return names.decode("utf-8-sig").split(), records[:, start:], records[:, start - 1]
+            raise UserError(f"{data_dir} has no {archives[0]}, and `download` is off")
+        return Download(f"{SITE}/{archives[0]}", self.checksum).fetch(data_dir)
 
 
 def _text(value: str | bytes) -> str:
@@ -127,35 +108,21 @@ def _read_files(place: Path, names: set[str]) -> dict[str, bytes]:
 
 @SOURCES.register
 class Cifar100(Cifar):
-    pickled = Form("cifar-100-python", "cifar-100-python.tar.gz", ["train"], ["test"], "meta")
-    binary = Form(
-        "cifar-100-binary",
-        "cifar-100-binary.tar.gz",
-        ["train.bin"],
-        ["test.bin"],
-        "fine_label_names.txt",
-    )
+    stem = "cifar-100"
     checksum = "md5:eb9058c3a382ffc7106e4002c42a8d85"
+    folders = "cifar-100-python", "cifar-100-binary"
+    meta_files = "meta", "fine_label_names.txt"
+    train_batches = ("train",)
+    test_batch = "test"
     prefix = "fine_"
     label_bytes = 2
 
 
 @SOURCES.register
 class Cifar10(Cifar):
-    pickled = Form(
-        "cifar-10-batches-py",
-        "cifar-10-python.tar.gz",
-        [f"data_batch_{number}" for number in range(1, 6)],
-        ["test_batch"],
-        "batches.meta",
-    )
-    binary = Form(
-        "cifar-10-batches-bin",
-        "cifar-10-binary.tar.gz",
-        [f"data_batch_{number}.bin" for number in range(1, 6)],
-        ["test_batch.bin"],
-        "batches.meta.txt",
-    )
+    stem = "cifar-10"
     checksum = "md5:c58f30108f718f92721af3b95e74349a"
-    prefix = ""
-    label_bytes = 1
+    folders = "cifar-10-batches-py", "cifar-10-batches-bin"
+    meta_files = "batches.meta", "batches.meta.txt"
+    train_batches = tuple(f"data_batch_{number}" for number in range(1, 6))
+    test_batch = "test_batch"

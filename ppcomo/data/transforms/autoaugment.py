@@ -1,13 +1,11 @@
-"""Random changes of colour and shape, made with Pillow."""
-
-from typing import Annotated, Any
+"""AutoAugment and RandAugment: random operations of Pillow's on each image."""
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from ppcomo.data.transform import TRANSFORMS, Colour, Transform, between
-from ppcomo.utils.errors import UserError
+from ppcomo.data.transform import TRANSFORMS, Colour, Transform
+from ppcomo.data.transforms.pixels import to_pillow
 from ppcomo.utils.settings import Amount, Whole
 
 _ENHANCERS = {
@@ -50,17 +48,7 @@ IMAGENET_POLICY = (
 )
 
 
-class _Retouch(Transform):
-    def retouch(self, picture: Image.Image, random: np.random.Generator) -> Image.Image:
-        raise NotImplementedError
-
-    def apply(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        if image.dtype != np.uint8:
-            raise UserError(f"{self.name} works on bytes; put it before NormalizeImage")
-        return np.asarray(self.retouch(Image.fromarray(image), random))
-
-
-class _Policy(_Retouch):
+class _Policy(Transform):
     fillcolor: Colour = (128, 128, 128)
 
     def operate(self, picture: Image.Image, name: str, level: float, sign: int) -> Image.Image:
@@ -100,11 +88,12 @@ class AutoAugment(_Policy):
     def limits(self, level: float) -> dict[str, float]:
         return {"posterize": round(8 - 4 * level), "solarize": 256 * (1 - level)}
 
-    def retouch(self, picture: Image.Image, random: np.random.Generator) -> Image.Image:
+    def apply(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        picture = to_pillow(image, self.name)
         for name, chance, magnitude in IMAGENET_POLICY[random.integers(len(IMAGENET_POLICY))]:
             if random.random() < chance:
                 picture = self.operate(picture, name, magnitude / 9, _sign(random))
-        return picture
+        return np.asarray(picture)
 
 
 @TRANSFORMS.register
@@ -118,48 +107,8 @@ class RandAugment(_Policy):
         """As in PaddleClas, these two grow milder with the magnitude."""
         return {"posterize": max(int(4 * level), 1), "solarize": 256 * level}
 
-    def retouch(self, picture: Image.Image, random: np.random.Generator) -> Image.Image:
+    def apply(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        picture = to_pillow(image, self.name)
         for index in random.integers(len(OPERATIONS), size=self.num_layers):
             picture = self.operate(picture, OPERATIONS[index], self.magnitude / 10, _sign(random))
-        return picture
-
-
-def _around(centre: float, floor: float) -> BeforeValidator:
-    def widen(given: Any) -> Any:
-        if type(given) not in (int, float):
-            return given
-        if given < 0:
-            raise ValueError(f"should be at least 0, not {given}")
-        return max(centre - given, floor), centre + given
-
-    return BeforeValidator(widen)
-
-
-_Turn = Annotated[float, Field(ge=-0.5, le=0.5)]
-_Factors = Annotated[tuple[Amount, Amount], _around(1, floor=0)]
-
-
-@TRANSFORMS.register
-class ColorJitter(_Retouch):
-    """With chance `prob`, four changes in random order. Each takes a range, or its half-width."""
-
-    brightness: _Factors = (1, 1)
-    contrast: _Factors = (1, 1)
-    saturation: _Factors = (1, 1)
-    hue: Annotated[tuple[_Turn, _Turn], _around(0, floor=-0.5)] = (0, 0)
-    prob: Amount = 1
-
-    def retouch(self, picture: Image.Image, random: np.random.Generator) -> Image.Image:
-        if random.random() >= self.prob:
-            return picture
-        names = ("brightness", "contrast", "color", "hue")
-        ranges = (self.brightness, self.contrast, self.saturation, self.hue)
-        for index in random.permutation(4):
-            amount = between(*ranges[index], random.random())
-            if names[index] != "hue":
-                picture = _ENHANCERS[names[index]](picture).enhance(amount)
-            elif amount:
-                hue, *others = picture.convert("HSV").split()
-                turned = hue.point(np.roll(np.arange(256), -int(amount * 255)).tolist())
-                picture = Image.merge("HSV", [turned, *others]).convert("RGB")
-        return picture
+        return np.asarray(picture)
