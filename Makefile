@@ -16,6 +16,8 @@ OLD_PADDLE := .venv/paddle-2.6
 OLD_PADDLECLAS := .venv/paddleclas-2.4
 CORE := arch/test_como backends/test_backends weights/test_weights engine/test_runs \
 	engine/test_stored_formats onednn/test_tuned_layers
+# The kernels' tests run once more as on a processor without AVX-512.
+AVX2 := $(patsubst %,tests/onednn/test_%.py,convolution_methods tuned_layers training_step)
 
 .PHONY: install demo lint test test-all test-gpu test-release
 
@@ -36,10 +38,12 @@ lint: .venv/installed-for-tests
 
 test: lint $(OLD_PADDLE) $(OLD_PADDLECLAS)
 	$(PYTEST) $(SELECT)
+	ONEDNN_MAX_CPU_ISA=AVX2 $(PYTEST) $(SELECT) $(AVX2)
 	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(PYTEST) $(CORE:%=tests/%.py)
 
 # Fails unless PADDLECLAS_SRC names a checkout of PaddleClas.
 test-all: SELECT := -m "not release"
+test-all: AVX2 := tests/onednn
 test-all: test
 
 # With BACKEND=torch or BACKEND=paddle: that one, in the Python at hand, installing nothing.

@@ -1,12 +1,18 @@
 """Machine code is kept between processes, and a cache that is of no use changes nothing."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
+from disassembly import OBJDUMP, avx512_instructions
 
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.kernels import elementwise, jit
+from ppcomo.onednn.library import Isa, has
 
 
 @pytest.fixture
@@ -40,6 +46,24 @@ def test_other_source_or_another_processor_has_its_own(traces, monkeypatch):
     traces()
     monkeypatch.setattr(jit, "_origin", lambda: "another")
     assert traces() == 1
+
+
+@pytest.mark.skipif(not OBJDUMP, reason="needs objdump")
+def test_a_limit_on_onednn_holds_for_our_code_whatever_is_cached(traces):
+    if not has(Isa.AVX512):
+        pytest.skip("there is no AVX-512 to hold back")
+    traces()
+    [native] = Path("kernels").rglob("output.pkl")
+    assert avx512_instructions(joblib.load(native))
+    script = """
+from ppcomo.onednn.kernels.elementwise import Buffer, multiply
+x = Buffer.of_array(range(40))
+multiply(x, x, x, 40)
+"""
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    [limited] = set(Path("kernels").rglob("output.pkl")) - {native}
+    assert not avx512_instructions(joblib.load(limited))
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: bytes(len(data))])

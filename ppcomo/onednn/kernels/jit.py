@@ -219,7 +219,11 @@ def _origin() -> str:
 
 
 def _processor() -> tuple[str, str]:
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    """The name and the features to generate for: the host's, as far as oneDNN may use them."""
+    features = llvm.get_host_cpu_features()
+    if features.get("avx512f") and not has(Isa.AVX512):  # As under ONEDNN_MAX_CPU_ISA=AVX2.
+        return "x86-64-v3", ""
+    return llvm.get_host_cpu_name(), features.flatten()
 
 
 @cache
