@@ -5,7 +5,8 @@ import pytest
 from helpers import assert_same_arrays
 from stepping import ENGINES, IMAGES, TARGETS, network_of, start, weights_after
 
-from ppcomo import onednn
+from ppcomo import arch, onednn, torch_arch
+from ppcomo.blueprints.parts import Como, Conv, Head
 
 OPTIMIZERS = [
     ["Optimizer.name=Momentum"],
@@ -33,15 +34,20 @@ def test_five_steps_agree(optimizer):
 
 
 def test_muon_takes_each_split_of_a_grouped_layer_alone():
-    network = ["Arch.name=ResNeXt50_COMO", "Arch.placement=all", "Optimizer.name=Muon"]
-    initial = start(*network).snapshot()[0]
+    # Shallow, since in a deep network ReLUs that tip by rounding move a step by several percent.
+    parts = [Conv(3, 64, relu=False), Como(64, 64, groups=32, relu=False), Head(64, 3)]
+
+    def network(xp):
+        return (arch if xp.__name__ == "paddle" else torch_arch).build(parts)
+
+    initial, muon = start(network=network).snapshot()[0], "Optimizer.name=Muon"
     ours, theirs = (
-        weights_after(start(ENGINES[name], *network, weights=initial), [0])
+        weights_after(start(ENGINES[name], muon, weights=initial, network=network), [0])
         for name in ("tuned", "torch")
     )
-    key = "stage4.2.body.1.conv.weight"
+    key = "1.conv.weight"
     step = theirs[key] - initial[key]
-    assert np.linalg.norm(ours[key] - theirs[key]) < 0.05 * np.linalg.norm(step)
+    assert np.linalg.norm(ours[key] - theirs[key]) < 1e-3 * np.linalg.norm(step)
 
 
 @pytest.mark.parametrize("optimizer", [OPTIMIZERS[0], *OPTIMIZERS[3::2]], ids=" ".join)
@@ -132,15 +138,17 @@ def test_predictions_follow_the_training(engine):
     np.testing.assert_array_equal(backend.predict(IMAGES[0]), fresh.predict(IMAGES[0]))
 
 
-@pytest.mark.parametrize("engine", [ENGINES["tuned"], ENGINES["torch"]])
-def test_bfloat16_is_close_to_float32_but_not_it(engine):
+def test_bfloat16_is_close_to_float32_but_not_it():
     if onednn.unavailable_reason() or not onednn.supports_bf16():
         pytest.skip("this processor has no bfloat16")
-    full, half = (
-        backend.to_numpy(backend.step(IMAGES[0], TARGETS[0], 0.01, 0))
-        for backend in (start(engine), start(engine, "AMP.use_amp=true"))
-    )
-    assert 1e-5 < np.abs(full - half).max() < 0.1
+    initial, errors = start().snapshot()[0], {}
+    for name in ("tuned", "torch"):
+        amp = (f"AMP.use_amp={it}" for it in ("false", "true"))
+        backends = (start(ENGINES[name], it, weights=initial) for it in amp)
+        full, half = (it.to_numpy(it.step(IMAGES[0], TARGETS[0], 0.01, 0)) for it in backends)
+        assert 1e-5 < np.abs(full - half).max() < 0.1
+        errors[name] = np.linalg.norm(full - half) / np.linalg.norm(full)
+    assert errors["tuned"] < 1.5 * errors["torch"]
 
 
 @pytest.mark.full

@@ -92,17 +92,19 @@ def test_a_snapshot_predicts_alike_and_carries_on_exactly(engine, settings):
         assert_same_arrays(ours, theirs)
 
 
-@pytest.mark.parametrize("engine", [ENGINES["tuned"], ENGINES["torch"]])
-def test_bfloat16_keeps_the_head(engine):
+def test_bfloat16_keeps_the_head():
     if onednn.unavailable_reason() or not onednn.supports_bf16():
         pytest.skip("this processor has no bfloat16")
-    full, half = start(engine, ON), start(engine, ON, "AMP={use_amp: true, use_fp16_test: true}")
-    before = full.snapshot()[1]
-    for backend in full, half:
-        weights_after(backend, [0], SOME)
-    key = "mirrored/head.fc.weight"
-    step, error = (it[key] - full.snapshot()[1][key] for it in (before, half.snapshot()[1]))
-    assert 0 < np.linalg.norm(error) < 0.1 * np.linalg.norm(step)
+    initial, errors, key = start().snapshot()[0], {}, "mirrored/head.fc.weight"
+    for name in ("tuned", "torch"):
+        amp = [], ["AMP={use_amp: true, use_fp16_test: true}"]
+        full, half = (start(ENGINES[name], ON, *it, weights=initial) for it in amp)
+        before = full.snapshot()[1]
+        for backend in full, half:
+            weights_after(backend, [0], SOME)
+        step, error = (it[key] - full.snapshot()[1][key] for it in (before, half.snapshot()[1]))
+        errors[name] = np.linalg.norm(error) / np.linalg.norm(step)
+    assert 0 < errors["tuned"] < 1.5 * errors["torch"] < 0.06
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import paddle
 import pytest
+from float64_step import assert_step_is_right
 from paddle import nn
 
 from ppcomo import build_model, onednn
@@ -92,19 +93,17 @@ def observe(model, run, x):
     return {name: tensor.numpy() for name, tensor in seen.items()}
 
 
-def assert_like_stock(model, x, dtype="float32", tolerance=1e-4):
+def assert_like_stock(model, x, tolerance=1e-4):
     twin = copy.deepcopy(with_varied_norms(model))
     for original, copied in zip(model.parameters(), twin.parameters(), strict=True):
         copied.stop_gradient = original.stop_gradient
     stock = observe(twin, twin, x)
-    tuned = observe(model, onednn.TunedNetwork(model, dtype), x)
+    tuned = observe(model, onednn.TunedNetwork(model), x)
     assert tuned.keys() == stock.keys()
     for name, expected in stock.items():
         assert tuned[name].shape == expected.shape, name
         error = np.linalg.norm(tuned[name] - expected)
-        # bfloat16 flips a few ReLUs and maxima, and each flip moves a whole term of a gradient.
-        allowed = tolerance * (10 if dtype == "bfloat16" and name.startswith("d") else 1)
-        assert error <= allowed * (np.linalg.norm(expected) + 0.1), name
+        assert error <= tolerance * (np.linalg.norm(expected) + 0.1), name
 
 
 @pytest.mark.parametrize("name", PARTS)
@@ -116,7 +115,13 @@ def test_unit(name):
 @needs_bf16
 @pytest.mark.parametrize("name", PARTS)
 def test_unit_in_bfloat16(name):
-    assert_like_stock(build(PARTS[name]), images(batch=13), "bfloat16", tolerance=0.02)
+    model = with_varied_norms(build(PARTS[name]))
+    assert_step_is_right(PARTS[name], model, images(batch=13), "bfloat16")
+    model.eval()
+    x = paddle.to_tensor(np.ascontiguousarray(images(batch=13)))
+    with paddle.no_grad():
+        found, expected = onednn.TunedNetwork(model, "bfloat16")(x).numpy(), model(x).numpy()
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("name", ["ResNet18_COMO", "VGG11_COMO"])
@@ -161,6 +166,18 @@ def test_identical_splits_share_the_gradient():
     first, second = np.split(model.conv.weight.grad.numpy(), 2)
     assert first.any()
     np.testing.assert_allclose(first, second, rtol=1e-5)
+
+
+@pytest.mark.skipif(paddle.__version__ < "3", reason="its maximum gives a tie to one side")
+@pytest.mark.parametrize("splits", [2, 3])
+@pytest.mark.parametrize("where", ["alone", "in a block"])
+def test_exact_ties_go_as_in_stock_paddle(where, splits):
+    """Small integers tie all the time: between splits, in a pool's window, and with ReLU's zero."""
+    como = Como(6, 6, 1, batch_norm=False, bias=False, relu=where == "alone", splits=splits)
+    model = build([como if where == "alone" else Residual(como), Pool("max", 3, 2, 1)])
+    [weight] = model.parameters()
+    weight.set_value(np.random.default_rng(0).integers(-1, 2, weight.shape).astype("float32"))
+    assert_like_stock(model, (images() - 0.3).round(), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
