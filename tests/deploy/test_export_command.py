@@ -215,6 +215,7 @@ def Own(class_num):
 def export_own(cli, folders, monkeypatch):
     def run(function, *arguments):
         monkeypatch.setattr(MODELS, "_entries", dict(MODELS.entries))
+        monkeypatch.setattr(MODELS, "_origins", dict(MODELS._origins))
         Path("own.py").write_text(OWN_MODEL.format(function))
         settings = {"Arch.name": "Own", "Arch.class_num": 3, "Global.pretrained_model": "own"}
         cli("export_model", "--import", "own.py", "-c", TINY, o=settings).refused("own")

@@ -60,6 +60,7 @@ def test_every_como_network_is_registered_and_no_name_is_shadowed(arch):
 
 def test_a_users_own_network_is_registered_too(build, monkeypatch):
     monkeypatch.setattr(MODELS, "_entries", dict(MODELS.entries))
+    monkeypatch.setattr(MODELS, "_origins", dict(MODELS._origins))
 
     @ppcomo.register_model
     def OneComo(class_num):
