@@ -86,6 +86,7 @@ def probe(configs: dict[int, Config]) -> dict[int, float]:
 
 def _prepare(imports: list[Path]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    logging.disable(logging.WARNING)  # The runs themselves give these.
     process.tune()
     for path in imports:
         user_code.import_file(path)

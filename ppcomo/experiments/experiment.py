@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import islice, product
 from pathlib import Path
@@ -79,6 +80,18 @@ def _is_own_key(override: str) -> bool:
     return parse_override(override)[0].partition(".")[0] in Experiment.model_fields
 
 
+@contextmanager
+def advising_import() -> Iterator[None]:
+    """A user's FocalLoss is near enough to CELoss to be taken for a slip, so say what else."""
+    try:
+        yield
+    except UserError as error:
+        if " is not a known " in str(error) and "--import" not in str(error):
+            raise UserError(f"{error} One of your own needs --import FILE.") from None
+        raise
+
+
+@advising_import()
 def load_configs(
     path: Path,
     overrides: Sequence[str] = (),
@@ -101,8 +114,8 @@ def load_configs(
     known = {key for its in options.values() for key in its}
     changes = [it for it in overrides if not _is_own_key(it)]
     for entry in chosen if changes else ():
-        foreign = {f"Arch.{key}" for key in known - options[entry].keys()}
-        fitting = [it for it in changes if parse_override(it)[0] not in foreign]
+        foreign = tuple(f"Arch.{key}." for key in known - options[entry].keys())
+        fitting = [it for it in changes if not f"{parse_override(it)[0]}.".startswith(foreign)]
         configs[entry] = load_config(entry[0], [*entry[1], *fitting])
     return [configs[entry] for entry in chosen]
 

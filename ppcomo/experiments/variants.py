@@ -1,10 +1,13 @@
 """What tells runs apart: the settings that define one, and its label in the paper's words."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.config import Config
 from ppcomo.engine.resuming import DATA_PLACES, FREE_SETTINGS
+from ppcomo.optimizer import Optimizer
+from ppcomo.utils.registry import Component
 
 PLAIN = "plain"
 SIZE_OPTIONS = ("width", "stem")
@@ -12,6 +15,18 @@ SIZE_OPTIONS = ("width", "stem")
 # The data is told by its content, wherever it lies, and it decides the number of classes.
 _DATA_ORIGIN = (*DATA_PLACES, ".download")
 _NOT_DEFINING = (*FREE_SETTINGS, "Arch.class_num", "Global.pixel_levels")
+CLIPPING = ("clip_norm", "clip_global_norm")
+_LATER_DEFAULTS = {
+    "Arch.activation": "ReLU",
+    "Arch.combine": "Max",
+    **{f"Optimizer.{key}": None for key in CLIPPING},
+}
+"""Older runs lack these settings, so at their defaults they are no part of a run's identity."""
+_RECIPE_PARTS = {
+    "Loss.Train": ["CELoss"],
+    "Optimizer": ["SGD", "Momentum", "Muon", "Adam", "AdamW"],
+}
+"""These belong to a recipe, which has a table of its own. Any other makes a variant."""
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -28,7 +43,9 @@ def defining_settings(config: Config) -> dict[str, Any]:
     return {
         key: value
         for key, value in flatten(config.to_tree()).items()
-        if not key.startswith(_NOT_DEFINING) and not key.endswith(_DATA_ORIGIN)
+        if not key.startswith(_NOT_DEFINING)
+        and not key.endswith(_DATA_ORIGIN)
+        and (key, value) not in _LATER_DEFAULTS.items()
     }
 
 
@@ -42,17 +59,20 @@ def family(config: Config) -> str:
 
 def changed_options(config: Config) -> dict[str, Any]:
     """The `Arch` options that are not at their defaults."""
-    fields = MODELS[config.Arch.name].options.model_fields
+    kind, given = MODELS[config.Arch.name].options, config.Arch.model_extra or {}
+    parts = {key: it for key, it in kind.model_validate(given) if isinstance(it, Component)}
     return {
         key: value
-        for key, value in (config.Arch.model_extra or {}).items()
-        if key not in fields or value != fields[key].default
+        for key, value in (given | parts).items()
+        if key not in kind.model_fields or value != kind.model_fields[key].default
     }
 
 
 def architecture(config: Config) -> str:
     """Such as `plain`, `COMO, 4 splits` or `pooled COMO, 1x1 splits`."""
     options = {k: v for k, v in changed_options(config).items() if k not in SIZE_OPTIONS}
+    if isinstance(options.get("activation"), Component):
+        del options["activation"]  # A plain network has one too, so it is among the `changes`.
     pooled = options.get("shortcut") == "avgpool" and options.pop("shortcut")
     if not config.Arch.name.endswith("_COMO"):
         words = ["average-pool shortcut" if pooled else PLAIN]
@@ -64,7 +84,36 @@ def architecture(config: Config) -> str:
         words += [f"{size}x{size} splits"] * (splits > 1 and (size != 3 or bool(pooled)))
         words += ["every layer"] * (options.pop("placement", None) == "all")
         words += ["no batch norm"] * (options.pop("split_norm", None) is False)
-    return ", ".join([*words, *(f"{key}={value}" for key, value in options.items())])
+    words += [
+        _in_words(it) if isinstance(it, Component) else f"{k}={it}" for k, it in options.items()
+    ]
+    return ", ".join(words)
+
+
+def replaced_parts(config: Config) -> dict[str, Component]:
+    """The activation, combination, loss and optimiser that are not the usual ones, by their key."""
+    options = changed_options(config).items()
+    parts = {f"Arch.{key}": it for key, it in options if isinstance(it, Component)}
+    chosen = {"Loss.Train": config.Loss.Train[0], "Optimizer": config.Optimizer}
+    return parts | {k: it for k, it in chosen.items() if it and it.name not in _RECIPE_PARTS[k]}
+
+
+def changes(config: Config) -> list[str]:
+    """What any architecture can be trained with, such as `Focal gamma=1.0` or `clip_norm=5.0`."""
+    parts = replaced_parts(config)
+    words = [_in_words(parts[it]) for it in ("Arch.activation", *_RECIPE_PARTS) if it in parts]
+    return words + [f"{key}={it}" for key, it in config.Optimizer or () if key in CLIPPING and it]
+
+
+def _in_words(part: Component) -> str:
+    """Its name, and those of its own settings that are not at their defaults."""
+    common = set(Optimizer.model_fields) if isinstance(part, Optimizer) else None
+    settings = part.model_dump(mode="json", exclude_defaults=True, exclude=common)
+    return _with_settings(part.name, settings)
+
+
+def _with_settings(name: str, settings: dict[str, Any]) -> str:
+    return " ".join([name, *(f"{key}={value}" for key, value in settings.items())])
 
 
 def mixing(config: Config) -> list[str]:
@@ -73,8 +122,7 @@ def mixing(config: Config) -> list[str]:
     def in_words(name: str, settings: dict[str, Any]) -> str:
         if name == "OpSampler" and settings:
             return " or ".join(map(in_words, settings, settings.values()))
-        name = name.removesuffix("Operator").lower()
-        return " ".join([name, *(f"{key}={value}" for key, value in settings.items())])
+        return _with_settings(name.removesuffix("Operator").lower(), settings)
 
     return [
         in_words(operator.name, operator.model_dump(mode="json", exclude_defaults=True))
@@ -82,5 +130,15 @@ def mixing(config: Config) -> list[str]:
     ]
 
 
+def name(config: Config) -> str:
+    """The label without the mixing, which a variant shares with its baseline."""
+    return ", ".join([architecture(config), *changes(config)])
+
+
 def variant(config: Config) -> str:
-    return ", ".join([architecture(config), *mixing(config)])
+    return ", ".join([name(config), *mixing(config)])
+
+
+def baselines(configs: Iterable[Config]) -> list[str]:
+    """What gains could be measured from."""
+    return [PLAIN, *(label for it in configs for label in (architecture(it), name(it)))]

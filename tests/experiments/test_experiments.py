@@ -12,7 +12,7 @@ from ppcomo import UserError, list_models
 from ppcomo.cli.commands.reproduce import duration
 from ppcomo.config import load_config
 from ppcomo.engine.trainer import train
-from ppcomo.experiments import eta, queue, report, variants
+from ppcomo.experiments import eta, jobs, queue, report, variants
 from ppcomo.experiments.experiment import find_experiment, load_configs, small_scale
 from ppcomo.experiments.finisher import FINISHERS, Finisher
 from ppcomo.experiments.published import TOP1
@@ -159,6 +159,14 @@ def test_experiments_share_identical_runs_and_no_others(cli, trained, two_runs):
     assert "2 of 2 runs" in cli("reproduce", "mine.yaml", "--dry-run", o=moved).out
 
 
+def test_settings_added_since_leave_the_names_of_stored_runs_alone(monkeypatch):
+    monkeypatch.setattr(jobs, "code_of", lambda config: {})
+    small = ["Global.epochs=1", "Arch.width=4", "Global.seed=1"]
+    models = ["Arch.name=ResNet18", "Arch.name=ResNet18_COMO"]
+    planned = jobs.plan([load_config("digits", [it, *small]) for it in models], Path("runs"))
+    assert [job.config.output_dir.name for job in planned] == ["seed1-56757002", "seed1-2fdcde60"]
+
+
 def test_the_estimate_is_the_work_left_at_the_measured_speed(cli, trained, two_runs):
     plan = cli("reproduce", "mine.yaml", "--dry-run", "--seeds", "0,1", o={"Global.epochs": 100})
     # 400 epochs of 48 images at one a second, and a tenth more.
@@ -220,6 +228,7 @@ def test_a_finishing_step_is_found_by_name_and_checked_first(cli, trained, two_r
         ("runs: [{model: VGG11}]", [], ["Did you mean models?"]),
         ("runs: [{models: VGG12}]", [], ["VGG12"]),
         ("runs: [{models: VGG11}]\nfinish: Reprot", [], ["Did you mean Report?"]),
+        (None, ["fig5", "-o", "finish.baseline=COMMO"], ["finish.baseline", "mean COMO?"]),
         ("runs: [{experiment: bad.yaml}]", [], ["include each other"]),
         ("runs: [{experiment: fig5, models: VGG11}]", [], ["its own"]),
         (f"runs: [{{models: VGG11}}]\nseeds: {list(range(2001))}", [], ["more than 2,000 runs"]),

@@ -2,17 +2,31 @@
 
 import base64
 import csv
+import itertools
 import json
 import re
 from pathlib import Path
 
 import pytest
 import yaml
+from helpers import TINY
 from scipy import stats
 
+from ppcomo.blueprints.activations import ACTIVATIONS
+from ppcomo.blueprints.combinations import COMBINATIONS
 from ppcomo.config import load_config
-from ppcomo.experiments import report
+from ppcomo.engine.code import code_of
+from ppcomo.engine.trainer import train
+from ppcomo.experiments import queue, report
+from ppcomo.experiments.experiment import find_experiment, load_configs
+from ppcomo.experiments.finishers.report import Report
 from ppcomo.experiments.published import TOP1
+from ppcomo.experiments.report import plots
+from ppcomo.experiments.runs import Run
+from ppcomo.experiments.variants import variant
+from ppcomo.loss import LOSSES
+from ppcomo.optimizer import OPTIMIZERS
+from ppcomo.utils import user_code
 from ppcomo.weights.formats import write_pickle
 from ppcomo.weights.record import Record
 
@@ -162,3 +176,227 @@ def test_published_figures_are_in_their_columns():
     assert TOP1["Caltech30", "VGG19", "COMO"] == 37.77
     assert TOP1["Caltech60", "ResNet101", "COMO"] == 67.07
     assert TOP1["Cub200", "ResNet18", "plain"] == 51.42
+
+
+OWN_PARTS = """
+from ppcomo.blueprints.activations import ACTIVATIONS, Activation
+from ppcomo.blueprints.combinations import COMBINATIONS, Combination
+from ppcomo.loss import LOSSES, Loss
+from ppcomo.optimizer import OPTIMIZERS, Optimizer
+
+@LOSSES.register
+class FocalLoss(Loss):
+    gamma: float = 2.0
+
+    def __call__(self, logits, targets, xp):
+        log_p = xp.log_softmax(logits)
+        return -targets * (1 - xp.exp(log_p)) ** self.gamma * log_p
+
+@OPTIMIZERS.register
+class Sign(Optimizer):
+    scale: float = 1.0
+
+    def update(self, parameter, lr, xp):
+        return lr * self.scale * xp.sign(parameter.weight.grad)
+
+@ACTIVATIONS.register
+class LeakyReLU(Activation):
+    slope: float = 0.1
+
+    def __call__(self, x, xp):
+        return xp.maximum(x, self.slope * x)
+
+@COMBINATIONS.register
+class Mean(Combination):
+    scale: float = 1.0
+
+    def __call__(self, splits, xp):
+        return self.scale * sum(splits) / len(splits)
+"""
+FOCAL, SIGN = "Loss.Train=[FocalLoss]", "Optimizer.name=Sign"
+LEAKY, MEAN = "Arch.activation=LeakyReLU", "Arch.combine=Mean"
+
+
+@pytest.fixture
+def forget_parts(monkeypatch):
+    """A function after which the registries and imports are as in a new process."""
+    registries = [ACTIVATIONS, COMBINATIONS, LOSSES, OPTIMIZERS]
+    ours = [(it, dict(it.entries), dict(it._origins)) for it in registries]
+
+    def forget():
+        for registry, entries, origins in ours:
+            monkeypatch.setattr(registry, "_entries", dict(entries))
+            monkeypatch.setattr(registry, "_origins", dict(origins))
+        user_code.imported.clear()
+        user_code.sources.clear()
+
+    forget()
+    return forget
+
+
+@pytest.fixture
+def own_parts(forget_parts):
+    Path("parts.py").write_text(OWN_PARTS)
+    user_code.import_file(Path("parts.py"))
+
+
+def with_code(folder, code):
+    write_pickle(folder / "latest.pdstates", {"data": [1, 2], "code": code}, Record())
+
+
+def gains(rows):
+    return [(row["variant"], row["gain"]) for row in rows]
+
+
+def count_tables():
+    return Path("output/report/report.md").read_text().count("\n## ")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "labels"),
+    [
+        (
+            [FOCAL, "Loss.Eval=[FocalLoss]"],
+            ["Loss.Train=[FocalLoss: {gamma: 1}]"],
+            ["FocalLoss", "FocalLoss gamma=1.0"],
+        ),
+        ([SIGN], [SIGN, "Optimizer.scale=2"], ["Sign", "Sign scale=2.0"]),
+        (
+            [SIGN, "Optimizer.lr.learning_rate=0.001"],
+            [SIGN, "Optimizer.regularizer=null"],
+            ["Sign (lr.learning_rate=0.001)", "Sign (regularizer=None)"],
+        ),
+        (
+            [LEAKY],
+            ["Arch.activation={name: LeakyReLU, slope: 0.2}"],
+            ["LeakyReLU", "LeakyReLU slope=0.2"],
+        ),
+        ([MEAN], ["Arch.combine={name: Mean, scale: 2}"], ["Mean", "Mean scale=2.0"]),
+        (
+            ["Optimizer.clip_norm=1"],
+            ["Optimizer.clip_global_norm=5"],
+            ["clip_norm=1.0", "clip_global_norm=5.0"],
+        ),
+        ([FOCAL], [SIGN, FOCAL, LEAKY, MEAN], ["FocalLoss", "Mean, LeakyReLU, FocalLoss, Sign"]),
+    ],
+    ids=["loss", "optimiser", "its rate", "activation", "combination", "clipping", "all"],
+)
+def test_a_replaced_part_is_a_row_beside_its_baseline(first, second, labels, own_parts, results):
+    base, scores = [76.0, 77.5, 76.4], [[77.1, 77.9, 77.6], [75.0, 77.4, 75.9]]
+    for seed in range(3):
+        for overrides, top1 in [(second, scores[1]), (first, scores[0]), ([], base)]:
+            folder = write_run("ResNet18_COMO", top1[seed], seed, *overrides)
+            with_code(folder, code_of(load_config(folder)))
+    rows = {row["variant"]: row for row in results("--baseline", "COMO")}
+    assert count_tables() == 1 and len(rows) == 3
+    assert (rows["COMO"]["gain"], rows["COMO"]["paper_top1"]) == ("", "78.4")
+    for label, top1 in zip(labels, scores, strict=True):
+        row, interval = rows[f"COMO, {label}"], stats.ttest_rel(top1, base).confidence_interval()
+        found = [float(row[key]) for key in ("gain", "gain_low", "gain_high")]
+        assert found == pytest.approx([sum(interval) / 2, *interval], abs=1e-5)
+        assert (row["paper_top1"], row["settings"]) == ("", "")
+    for name in labels:
+        rows = {row["variant"]: row for row in results("--baseline", f"COMO, {name}")}
+        assert rows["COMO"]["paired_seeds"] == "3" and not rows[f"COMO, {name}"]["gain"]
+
+
+@pytest.mark.parametrize(
+    ("override", "label"), [(FOCAL, "FocalLoss"), (SIGN, "Sign"), (LEAKY, "LeakyReLU")]
+)
+def test_a_part_that_all_runs_have_leaves_the_gain_of_como(override, label, own_parts, results):
+    write_run("VGG11", 70, 0, override)
+    write_run("VGG11_COMO", 72, 0, override)
+    assert gains(results()) == [(f"plain, {label}", ""), (f"COMO, {label}", "2.0")]
+    write_run("VGG11", 69)
+    assert gains(results()) == [
+        ("plain", ""),
+        (f"plain, {label}", "1.0"),
+        (f"COMO, {label}", "3.0"),
+    ]
+
+
+def test_an_optimiser_meets_each_recipe_that_differs_in_nothing_else(own_parts, results):
+    write_run("VGG11", 70)
+    write_run("VGG11", 71, 0, "Optimizer.name=AdamW")
+    write_run("VGG11", 60, 0, "Global.epochs=10")
+    write_run("VGG13", 50, 0, "Optimizer.name=Adam")
+    write_run("VGG11", 74, 0, SIGN)
+    assert [it for it in gains(results()) if it[1]] == [
+        ("plain, Sign", "4.0"),
+        ("plain, Sign", "3.0"),
+    ]
+    assert count_tables() == 4
+
+
+def test_each_version_of_a_part_is_a_row_but_another_operator_is_not(cli, own_parts, results):
+    with_code(write_run("VGG11_COMO", 70), {})
+    with_code(write_run("VGG11_COMO", 71, 0, MEAN), {"parts.py": "1" * 16})
+    with_code(write_run("VGG11_COMO", 72, 0, MEAN), {"parts.py": "2" * 16})
+    with_code(write_run("VGG11_COMO", 73, 0, MEAN), {"parts.py": "2" * 16, "arch/como.py": "3"})
+    assert gains(results("--baseline", "COMO")) == [
+        ("COMO", ""),
+        ("COMO, Mean (parts.py 11111111)", "1.0"),
+        ("COMO, Mean (parts.py 22222222)", "2.0"),
+        ("COMO, Mean", ""),
+    ]
+    cli("report", "runs", "--baseline", "COMO, Mean").refused("11111111) or COMO, Mean (parts.py 2")
+
+
+@pytest.mark.parametrize("override", [FOCAL, SIGN, LEAKY, MEAN])
+def test_a_missing_import_is_named(override, cli, own_parts, forget_parts):
+    write_run("VGG11_COMO", 70, 0, override)
+    forget_parts()
+    name = override.partition("=")[2].strip("[]")
+    cli("report", "runs").refused(name, "--import")
+    cli("reproduce", "fig5", "-o", override).refused(name, "--import")
+
+
+def test_reproduce_trains_each_variant_once_and_again_after_an_edit(
+    cli, folders, forget_parts, monkeypatch
+):
+    monkeypatch.setattr(report, "plots_of", lambda section: [])
+    monkeypatch.setattr(queue, "train_apart", lambda it, _: (train(it), queue.Exit(0, ""))[1])
+    changes = [{}, {"Loss.Train": ["FocalLoss"]}, {"Optimizer": {"name": "Sign", "scale": 0.1}}]
+    changes += [{"Arch.activation": {"name": "LeakyReLU", "slope": 0.2}}]
+    runs = [{"configs": str(TINY), "set": {"Global.epochs": 1, **it}} for it in changes]
+    Path("mine.yaml").write_text(json.dumps({"runs": runs, "finish": {"baseline": "COMO"}}))
+
+    def reproduce(source, *options):
+        forget_parts()
+        Path("parts.py").write_text(source)
+        return cli("reproduce", "mine.yaml", "--import=parts.py", "--time-limit=59", *options).ok()
+
+    assert reproduce(OWN_PARTS).json()["finished"] == 4
+    rows = list(csv.DictReader(Path("output/mine/results.csv").read_text().splitlines()))
+    assert [(row["variant"], row["paired_seeds"]) for row in rows if row["gain"]] == [
+        (f"COMO, {label}", "1") for label in ("LeakyReLU slope=0.2", "FocalLoss", "Sign scale=0.1")
+    ]
+    assert "0 of 4 runs" in reproduce(OWN_PARTS + "# A comment.", "--dry-run").out
+    assert "3 of 4 runs" in reproduce(OWN_PARTS.replace("1 - xp", "2 - xp"), "--dry-run").out
+
+
+def test_plots_suit_variants_of_one_size_and_with_long_labels(cli, own_parts, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plots, "to_svg", lambda figure: figures.append(figure) or b"")
+    for rate, seed in itertools.product([0.1, 0.01, 0.001, 0.0001], [0, 1]):
+        parts = [SIGN, FOCAL, LEAKY, f"Optimizer.lr.learning_rate={rate}"]
+        write_run("ResNet18_COMO", 70 + seed, seed, "Global.epochs=2", *parts)
+    cli("report", "runs").ok()
+    low, high = figures[0].axes[0].get_xlim()
+    assert low < 14 and high > 15  # Millions of parameters.
+    boxes = [(it.legends[0].get_window_extent(), it.bbox) for it in figures if it.legends]
+    assert len(boxes) == 3 and all(legend.width <= figure.width for legend, figure in boxes)
+
+
+def test_a_setting_of_the_combination_goes_only_to_como_networks(own_parts):
+    configs = load_configs(
+        find_experiment("fig5"), ["Arch.combine.name=Mean", "Arch.combine.scale=2"], models=["VGG*"]
+    )
+    assert list(map(variant, configs)) == ["plain", "COMO, Mean scale=2.0"]
+
+
+def test_a_report_does_without_a_baseline_that_has_not_finished_yet(monkeypatch):
+    monkeypatch.setattr(report, "plots_of", lambda section: [])
+    runs = [Run.read(write_run("VGG11_COMO", 70))]
+    Report(baseline="COMO, 4 splits")(runs, Path("here"))
+    assert "gain on plain" in Path("here/report.md").read_text()

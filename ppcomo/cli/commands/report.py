@@ -23,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from ppcomo.experiments.experiment import advising_import
     from ppcomo.experiments.report import write_report
     from ppcomo.experiments.runs import Run, find_runs
     from ppcomo.experiments.variants import variant
@@ -31,7 +32,9 @@ def run(args: Namespace) -> None:
     models = list_models()
     runs: dict[Path, Run] = {}
     for given in args.runs:
-        if not (found := [Run.read(folder) for folder in find_runs(given)]):
+        with advising_import():
+            found = [Run.read(folder) for folder in find_runs(given)]
+        if not found:
             raise UserError(f"{given} holds no run: a folder with config.yaml and metrics.jsonl")
         found.sort(key=lambda it: (models.index(it.config.Arch.name), variant(it.config)))
         runs |= {it.folder.resolve(): it for it in found}

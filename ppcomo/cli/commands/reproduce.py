@@ -78,6 +78,7 @@ def run(args: Namespace) -> int:
     overrides = [*(experiment.small_scale() if args.scale == "small" else ()), *args.overrides]
     all_seeds = [seed for some in args.seeds for seed in some]
     configs = experiment.load_configs(path, overrides, all_seeds, args.models, args.datasets)
+    study.finish.check_configs(configs)
     if not args.dry_run:
         study.finish.check()
         (root / "runs").mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ppcomo.experiments.report.plots import plots_of
 from ppcomo.experiments.report.sections import CONFIDENCE, Row, Section, sections_of
 from ppcomo.experiments.runs import Run
-from ppcomo.experiments.variants import PLAIN, architecture
+from ppcomo.experiments.variants import PLAIN, baselines
 from ppcomo.utils.errors import UserError, suggest
 from ppcomo.utils.files import write_text
 from ppcomo.utils.pages import write_page
@@ -27,9 +27,11 @@ def write_report(runs: Sequence[Run], folder: Path, title: str, baseline: str = 
     """Write report.md, results.csv, report.html and plots/. Returns the tables as Markdown."""
     if not (runs := list(filter(_is_scored, runs))):
         raise UserError("nothing to report: none of these runs is finished and evaluated")
-    if baseline not in (variants := [PLAIN, *(architecture(run.config) for run in runs)]):
-        raise UserError(f"no run is of the variant {baseline}. {suggest(baseline, variants)}")
-    plots = {section: plots_of(section) for section in sections_of(runs, baseline)}
+    sections = sections_of(runs, baseline)
+    names = baselines(run.config for run in runs) + [row.name for it in sections for row in it.rows]
+    if baseline not in names:
+        raise UserError(f"no run is of the variant {baseline}. {suggest(baseline, names)}")
+    plots = {section: plots_of(section) for section in sections}
     (folder / "plots").mkdir(parents=True, exist_ok=True)
     blocks = [f"# {_escaped(title)}", LEGEND]
     for number, section in enumerate(plots, start=1):

@@ -56,7 +56,11 @@ def plots_of(section: Section) -> list[Plot]:
 def _legend(figure: Figure, rows: Sequence[Row], colours: dict[str, str], *more: Line2D) -> None:
     shown = {legible(row.variant): colours[row.variant] for row in rows}
     keys = [Line2D([], [], color=shown[it], marker="o", ls="", label=it) for it in shown]
-    figure.legend(handles=[*keys, *more], loc="outside lower center", ncols=4)
+    for columns in (4, 3, 2, 1):  # As many as fit.
+        figure.legends.clear()
+        legend = figure.legend(handles=[*keys, *more], loc="outside lower center", ncols=columns)
+        if legend.get_window_extent(FigureCanvasAgg(figure).get_renderer()).x0 >= 0:
+            return
 
 
 def _plain_ticks(axis: Axis) -> None:
@@ -81,6 +85,8 @@ def _size(section: Section, colours: dict[str, str]) -> Figure | None:
         if section.comparable and row.published:
             axes.plot(x, row.published, "x", color=colour, ms=4, alpha=0.6)
     axes.margins(0.12, 0.06)
+    if math.isclose(*axes.get_xlim()):  # All have one size, and the range is a rounding error.
+        axes.set_xlim(points[0][1] / 1.5, points[0][1] * 1.5)
     _plain_ticks(axes.xaxis)
     beside_paper = section.comparable and any(row.published for row in section.rows)
     paper = [Line2D([], [], color="black", marker="x", ls="", label="paper")] * beside_paper
