@@ -17,7 +17,7 @@ from ppcomo.utils import user_code
 PACKAGE = Path(__file__).parents[1]
 OPERATOR_AS_SHIPPED = {
     "arch/como.py": "8ae34f7546873ba9",
-    "blueprints/combinations.py": "19b2b7618e226fa4",
+    "blueprints/combinations.py": "0b31a8958ccb92e6",
 }
 """The files of ours that researchers edit in place, and their digests."""
 _NETWORK_PACKAGES = ("ppcomo.arch", "ppcomo.torch_arch", "ppcomo.blueprints")

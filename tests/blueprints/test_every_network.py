@@ -58,7 +58,7 @@ def twins(name, **options):
     # its ReLUs open and with weaker residual branches.
     for norm in (it for it in model.sublayers() if isinstance(it, paddle.nn.BatchNorm2D)):
         norm.bias.set_value(norm.bias + 1)
-    for block in (it for it in model.sublayers() if isinstance(it, arch.units.Block)):
+    for block in (it for it in model.sublayers() if isinstance(it, arch.layers.Block)):
         norms = [it for it in block.body.sublayers() if isinstance(it, paddle.nn.BatchNorm2D)]
         norms[-1].weight.set_value(norms[-1].weight * 0.2)
     # The two frameworks would drop different units.
