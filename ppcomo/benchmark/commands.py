@@ -42,7 +42,7 @@ CONFIG = Template("""
 Global: {epochs: 1, image_shape: [3, $side, $side], device: cpu, output_dir: run,
   save_inference_dir: export, save_interval: 10, eval_during_train: true, eval_interval: 1,
   print_batch_step: 50, pretrained_model: null, checkpoints: null, use_visualdl: false}
-Arch: {name: $model, class_num: $classes, width: $width, stem: large}
+Arch: {name: $model, class_num: $classes, width: $width}
 Loss: {Train: [CELoss: {weight: 1.0}], Eval: [CELoss: {weight: 1.0}]}
 Metric: {Train: [TopkAcc: {topk: [1, 5]}], Eval: [TopkAcc: {topk: [1, 5]}]}
 Optimizer: {name: Momentum, momentum: 0.9, lr: {name: Cosine, learning_rate: 0.001}}

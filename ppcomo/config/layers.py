@@ -131,5 +131,7 @@ def set_key(tree: Tree, key: str, value: Any) -> None:
             raise UserError(f"-o {key}: {parent} is {next(iter(section))}, not {step}")
         else:
             current = section.get(step)
+            if not last and step != "name" and isinstance(current, str) and current[:1].isupper():
+                current = {"name": current}  # A component that was given by its name alone.
             _assign(section, step, value if last else {} if current is None else current)
             section = section[step]

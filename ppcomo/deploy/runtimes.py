@@ -175,6 +175,10 @@ class PaddleRuntime(Runtime):
         config.set_cpu_math_library_num_threads(threads)
         if paddle.base.core.is_compiled_with_mkldnn():
             config.enable_mkldnn()
+            # In Paddle 3.3 the first of these fails wherever it applies, and the second crashes.
+            config.delete_pass("conv_concat_activation_onednn_fuse_pass")
+            if b"leaky_relu" in files[0].read_bytes():
+                config.delete_pass("conv_activation_onednn_fuse_pass")
             if self.precision == "bf16":
                 config.enable_mkldnn_bfloat16()
                 if not before_3:  # Paddle 3 fails to run a Paddle 2 graph in bf16 the old way.

@@ -101,8 +101,10 @@ class TrainingInputs:
         if splits.test:
             class_count(splits.test, count)
         loss = config.Loss.Train[0].for_labels(splits.train.labels, count)
-        watched = evaluation_batches(config, splits.monitored, group) if splits.monitored else None
-        return cls(config, group, loss, splits, train, watched)
+        monitored = (
+            evaluation_batches(config, splits.monitored, group) if splits.monitored else None
+        )
+        return cls(config, group, loss, splits, train, monitored)
 
 
 @dataclass(frozen=True)

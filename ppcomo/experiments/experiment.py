@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import islice, product
 from pathlib import Path
@@ -80,18 +79,6 @@ def _is_own_key(override: str) -> bool:
     return parse_override(override)[0].partition(".")[0] in Experiment.model_fields
 
 
-@contextmanager
-def advising_import() -> Iterator[None]:
-    """A user's FocalLoss is near enough to CELoss to be taken for a slip, so say what else."""
-    try:
-        yield
-    except UserError as error:
-        if " is not a known " in str(error) and "--import" not in str(error):
-            raise UserError(f"{error} One of your own needs --import FILE.") from None
-        raise
-
-
-@advising_import()
 def load_configs(
     path: Path,
     overrides: Sequence[str] = (),

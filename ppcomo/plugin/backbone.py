@@ -12,6 +12,7 @@ from paddle import Tensor, nn
 
 from ppcomo.arch.folding import fold_batch_norms
 from ppcomo.blueprints.options import PlainOptions
+from ppcomo.blueprints.registry import MODELS
 from ppcomo.models.loading import fit_weights
 from ppcomo.utils.errors import UserError, suggest
 from ppcomo.weights.foreign import under_our_names
@@ -87,14 +88,15 @@ def _detached(layer: nn.Layer, inputs: Any, output: Tensor) -> Tensor:
 
 def check_stem(model: nn.Layer) -> None:
     """PaddleClas reads `Global.image_shape` only to export, so it may not be the images' size."""
-    stem, checked = (network_of(model) or {}).get("stem"), False
+    network, checked = network_of(model) or {}, False
+    options, stem = MODELS[network["name"]].options, network.get("stem")
 
     def check(layer: nn.Layer, inputs: Any) -> None:
         nonlocal checked
         if checked or not layer.training:
             return
         height, width = inputs[0].shape[2:]
-        if PlainOptions(image_size=max(height, width)).identity()["stem"] != stem:
+        if options.model_construct(image_size=max(height, width)).identity()["stem"] != stem:
             raise UserError(
                 f"the training images have {width} x {height} pixels, but Global.image_shape gave "
                 f"the network the {stem} stem. Add -o 'Global.image_shape=[3,{height},{width}]', "
@@ -102,7 +104,7 @@ def check_stem(model: nn.Layer) -> None:
             )
         checked = True  # Later batches may have other sizes on purpose.
 
-    if stem:
+    if issubclass(options, PlainOptions):
         model.register_forward_pre_hook(check)
 
 

@@ -30,15 +30,14 @@ class Registry(Generic[T]):
     def add(self, name: str, entry: T, module: str) -> None:
         """`module` defines the entry. It may do so again in a new import, as after a failed one."""
         origin = module, sys.modules.get(module)
-        first = self._origins.get(name)
+        first = name in self._entries and self._origins.get(name)
         if first and (first == origin or first[0] != module):
             raise UserError(f"the {self.kind} {name} is already registered; choose another name")
         self._entries[name], self._origins[name] = entry, origin
 
     def __getitem__(self, name: str) -> T:
         if name not in self.entries:
-            hint = suggest(name, self.entries)
-            hint += "" if hint.endswith("?") else " One of your own needs --import FILE."
+            hint = f"{suggest(name, self.entries)} One of your own needs --import FILE."
             raise UserError(f"{name} is not a known {self.kind}. {hint}")
         return self._entries[name]
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import ppcomo
 from ppcomo.blueprints import parts
 from ppcomo.blueprints.activations import ACTIVATIONS, IDENTITY, RELU, Activation
+from ppcomo.config import load_config
 from ppcomo.loss import LOSSES, Loss
 from ppcomo.loss.cross_entropy import CELoss
 from ppcomo.models.agreement import check_agreement
@@ -228,7 +229,9 @@ def test_weights_belong_to_their_functions_except_as_a_start(cli, folders, optio
 
 
 def test_an_unknown_part_points_to_import(cli):
-    cli("train", "-c", TINY, o={"Arch.activation": "Mish"}).refused("Arch.activation", "--import")
+    cli("train", "-c", TINY, o={"Arch.activation": "LeakyReLU"}).refused(
+        "Arch.activation", "--import"
+    )
 
 
 @pytest.mark.parametrize(
@@ -279,3 +282,8 @@ def test_an_optimiser_for_one_backend_is_refused_by_the_other(monkeypatch):
     monkeypatch.setitem(OPTIMIZERS.entries, "OnlyPaddle", OnlyPaddle)
     with pytest.raises(UserError, match="neither `update` nor `for_torch`"):
         start(ENGINES["torch"], "Optimizer.name=OnlyPaddle")
+
+
+def test_a_setting_may_follow_a_bare_name():
+    config = load_config(TINY, ["Arch.activation=Leaky", "Arch.activation.slope=0.5"])
+    assert config.Arch.activation == {"name": "Leaky", "slope": 0.5}

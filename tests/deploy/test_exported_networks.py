@@ -11,7 +11,7 @@ from paddle import nn
 
 import ppcomo
 from ppcomo.arch.folding import fold_batch_norms
-from ppcomo.deploy.exporting import difference, reduce_precision, write_model
+from ppcomo.deploy.exporting import check_answers, difference, reduce_precision, write_model
 from ppcomo.deploy.folder import Export, Manifest
 from ppcomo.deploy.runtimes import load_runtime, onnxruntime
 
@@ -126,3 +126,25 @@ def test_int8_is_standard_onnx_and_close_to_the_model(tmp_path):
     logits = model(paddle.to_tensor(images)).numpy()
     assert 1e-4 < difference(peer, logits) < 0.05
     assert 1e-4 < difference(ppcomo.Predictor(path.parent).run(images), logits) < 0.05
+
+
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "gelu", "hardswish", "sigmoid"])
+def test_any_activation_is_served_by_paddle_3_and_2(name, tmp_path):
+    def activation(x):
+        return getattr(paddle.nn.functional, name)(x)
+
+    class Forked(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = paddle.nn.Conv2D(3, 5, 3), paddle.nn.Conv2D(3, 5, 3)
+            self.c = paddle.nn.Conv2D(10, CLASSES, 1)
+
+        def forward(self, x):
+            y = self.c(activation(paddle.concat([self.a(x), self.b(x)], 1)))
+            return paddle.maximum(activation(y), paddle.nn.functional.sigmoid(y)).mean([2, 3])
+
+    model, images = Forked(), noise(3, 16)
+    export = Export.open(write(model, 16, "paddle", tmp_path))
+    assert check_answers(export, lambda x: model(paddle.to_tensor(x)).numpy(), images) < 1e-5
+    # A function outside the layer finds Paddle 3.3's own sigmoid, which has no old form.
+    assert (export.models[-1][0].suffix == ".pdmodel") or name == "sigmoid"

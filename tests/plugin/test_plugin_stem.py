@@ -17,7 +17,7 @@ def train_step(side, stated, arch=None, **settings):
     if settings.get("to_static"):
         builder.apply_to_static({"Global": settings}, model, is_rec=False)
     assert model(paddle.randn([2, 3, side, side])).shape == [2, 5]
-    return model.stem[0].conv.weight.shape[-1]
+    return model.parameters()[0].shape[-1]
 
 
 @pytest.mark.parametrize(("side", "stated"), [(32, 224), (32, None), (96, 32)])
@@ -31,3 +31,8 @@ def test_a_stem_that_suits_or_was_chosen_or_was_trained_stays():
     assert train_step(96, 224) == 7
     assert train_step(32, 224, {"stem": "large"}) == 7
     assert train_step(32, 224, checkpoints="output/latest") == 7
+
+
+@pytest.mark.parametrize(("side", "stated"), [(96, 96), (96, 32), (32, 224)])
+def test_vgg_has_one_stem_for_every_size(side, stated):
+    assert train_step(side, stated, {"name": "VGG11_COMO"}) == 3

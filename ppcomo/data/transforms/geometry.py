@@ -44,6 +44,8 @@ class _Resampling(Transform):
             raise UserError(f"{self.name} would make {size[0]} x {size[1]} pixels, too many")
         resample = _FILTERS[self.backend][self.interpolation]
         if self.backend == "pil":
+            if image.dtype != np.uint8:
+                raise UserError(f"{self.name} with `backend: pil` must come before NormalizeImage")
             return np.asarray(Image.fromarray(image).resize(size, resample))
         return cv2.resize(image, size, interpolation=resample)
 

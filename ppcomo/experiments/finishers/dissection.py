@@ -35,20 +35,19 @@ class _Dissecting(Finisher):
     def __call__(self, runs: Sequence[Run], folder: Path) -> None:
         from ppcomo.dissect.comparison import compare
         from ppcomo.dissect.dissection import dissect
-        from ppcomo.dissect.probe import Target as Subject
-        from ppcomo.dissect.probe import config_of_run, told_apart
+        from ppcomo.dissect.probe import Target, config_of_run, told_apart
 
         by_dataset, groups = defaultdict(list), {}
         for run in runs:
             config = config_of_run(run.folder / "latest")
-            subject = Subject(config.Arch.name, config, self.layer, self.size)
-            by_dataset[title_of(run.dataset)].append(subject)
-        for name, subjects in by_dataset.items():
-            for shown, source in self._sources(subjects[0].config).items():
-                groups[f"Trained on {name}, shown {shown}"] = dissect(told_apart(subjects), source)
+            target = Target(config.Arch.name, config, self.layer, self.size)
+            by_dataset[title_of(run.dataset)].append(target)
+        for name, targets in by_dataset.items():
+            for shown, source in self._sources(targets[0].config).items():
+                groups[f"Trained on {name}, shown {shown}"] = dissect(told_apart(targets), source)
         compare(groups, folder, self.title)
-        for findings in groups.values():
-            for one in findings:
+        for dissections in groups.values():
+            for one in dissections:
                 print(json.dumps(one.summary()))
 
     def _sources(self, config: Config) -> "dict[str, Broden | Images]":

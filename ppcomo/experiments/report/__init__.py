@@ -67,20 +67,24 @@ def _cells(section: Section, row: Row) -> dict[str, str]:
     """A line of the table, rounded for reading, by its column's heading."""
     top1, gain, cost = row.top1, row.gain, row.cost
     pairs = f" ({len(gain.values)} paired)" if gain and len(gain.values) < len(row.runs) else ""
-    interval = " to ".join(f"{end:+.2f}" for end in (gain and gain.interval) or ())
+    interval = " to ".join(map(_signed, (gain and gain.interval) or ()))
     paper = "paper (%)" if section.comparable else "paper (not comparable)"
     return {
         "network": row.network,
         "variant": row.variant,
         "seeds": f"{len(row.runs)}{pairs}",
         "top-1 (%)": f"{top1.mean:.2f}" + (f" ± {top1.deviation:.2f}" if top1.interval else ""),
-        f"gain on {section.baseline}": f"{gain.mean:+.2f}" if gain else "-",
+        f"gain on {section.baseline}": _signed(gain.mean) if gain else "-",
         f"{CONFIDENCE:.0%} interval": interval or "-",
         paper: f"{row.published:.2f}" if row.published else "-",
         "parameters": f"{cost.parameters:,}" if cost else "-",
         "GFLOPs": f"{cost.flops / 1e9:.{3 if cost.flops >= 1e8 else 4}f}" if cost else "-",
         "images/s": f"{row.images_per_second:,.0f}",
     }
+
+
+def _signed(points: float) -> str:
+    return f"{points:+.2f}".replace("-0.00", "+0.00")
 
 
 def _record(section: Section, row: Row) -> dict[str, object]:
