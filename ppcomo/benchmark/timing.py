@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from ppcomo.config import Config, load_config
-from ppcomo.process import thread_count
+from ppcomo.process import child_environment, thread_count
 from ppcomo.utils import user_code
 from ppcomo.utils.errors import RunError, UserError, suggest
 
@@ -106,11 +106,7 @@ def interleave(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
 @contextmanager
 def start_python(*arguments: str, one_thread: bool = False, **options: Any) -> Iterator[Any]:
     """A child process, whose output is piped here, and which ends with the block."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    if one_thread:
-        environment["OMP_NUM_THREADS"] = "1"
-    elif environment.get("OMP_NUM_THREADS") == "1" and thread_count() > 1:
-        del environment["OMP_NUM_THREADS"]  # Importing Paddle set it, not the user.
+    environment = child_environment() | ({"OMP_NUM_THREADS": "1"} if one_thread else {})
     with Popen([sys.executable, *arguments], env=environment, stdout=PIPE, **options) as child:
         try:
             yield child

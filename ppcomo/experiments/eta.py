@@ -1,13 +1,13 @@
 """The table of what will run, and about how long it will take on this machine."""
 
+import json
 import logging
 import math
-import multiprocessing
-import signal
+import pickle
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -74,22 +74,14 @@ def _seconds(job: Job, epochs: int, speeds: dict[int, float]) -> float | None:
 def probe(configs: dict[int, Config]) -> dict[int, float]:
     """Images a second, timed in another process so that this one never holds the GPU."""
     log.info("Timing a few steps, to estimate the rest")
-    trees = [config.to_tree() for config in configs.values()]
-    try:
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(1, context, _prepare, (user_code.imported,)) as pool:
-            return dict(zip(configs, pool.map(_time_steps, trees), strict=True))
-    except Exception as error:  # Whatever it is, the run that meets it will report it.
-        log.warning("No estimate of the time: %s", error)
+    work = pickle.dumps((user_code.imported, [config.to_tree() for config in configs.values()]))
+    command, environment = [sys.executable, "-m", __name__], process.child_environment()
+    done = subprocess.run(command, input=work, capture_output=True, env=environment)
+    if done.returncode:  # Whatever it is, the run that meets it will report it.
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        log.warning("No estimate of the time: %s", cause.partition("Error: ")[2] or cause)
         return {}
-
-
-def _prepare(imports: list[Path]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
-    logging.disable(logging.WARNING)  # The runs themselves give these.
-    process.tune()
-    for path in imports:
-        user_code.import_file(path)
+    return dict(zip(configs, json.loads(done.stdout.splitlines()[-1]), strict=True))
 
 
 def _time_steps(tree: dict[str, Any]) -> float:
@@ -117,3 +109,11 @@ def _in_words(seconds: float) -> str:
         if (count := seconds / length) >= 2:
             return f"{count:,.{1 if count < 10 and unit != 'min' else 0}f} {unit}"
     return f"{seconds:.0f} s"
+
+
+if __name__ == "__main__":
+    process.tune()
+    imports, trees = pickle.load(sys.stdin.buffer)
+    for path in imports:
+        user_code.import_file(path)
+    print("\n", json.dumps(list(map(_time_steps, trees))))

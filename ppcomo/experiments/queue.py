@@ -5,7 +5,6 @@ Each is a process of its own, so a crash or a lack of memory ends only that one.
 
 import json
 import logging
-import os
 import signal
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from typing import IO, NamedTuple
 
 from ppcomo.config import Config
 from ppcomo.experiments.jobs import Data, Job
+from ppcomo.process import child_environment
 from ppcomo.utils import user_code
 from ppcomo.utils.signals import stop_requests
 
@@ -68,8 +68,6 @@ def run_queue(jobs: Sequence[Job], deadline: float) -> tuple[dict[Job, Exit], bo
 
 def train_apart(config: Config, must_stop: Callable[[], bool]) -> Exit:
     """`ppcomo train` in a new process, which is asked to save and stop once `must_stop()`."""
-    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     last_lines: deque[str] = deque(maxlen=20)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "queued.yaml")
@@ -79,7 +77,7 @@ def train_apart(config: Config, must_stop: Callable[[], bool]) -> Exit:
             [*command, *(f"--import={file}" for file in user_code.imported)],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            env=environment,
+            env=child_environment(),
             errors="replace",
             creationflags=_OWN_GROUP,
         ) as child:
