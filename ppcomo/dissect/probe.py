@@ -120,7 +120,9 @@ class Probe:
         for batch in batches if self.como_layers else ():
             yield from self._run(batch, self.como_layers, hook)
 
-    def _run(self, batch: np.ndarray, names: Iterable[str], hook: Callable[..., Any]) -> list[Any]:
+    def _run(
+        self, batch: np.ndarray, names: Iterable[str], hook: Callable[..., Any], run: Any = None
+    ) -> list[Any]:
         """What `hook(name, layer, inputs, output)` returns as each of these layers finishes."""
         results = []
 
@@ -129,7 +131,7 @@ class Probe:
 
         handles = [getattr(self._by_name[it], self._add_hook)(partial(keep, it)) for it in names]
         try:
-            self.backend.predict(batch)
+            (run or self.backend.predict)(batch)
         finally:
             for handle in handles:
                 handle.remove()
@@ -144,8 +146,10 @@ class Probe:
             return Layer(name, type(layer).__name__, shape[1], (shape[2], shape[3]))
 
         blank = np.zeros((1, 3, self._height, self._width), np.float32)
+        # Not by the backend: the tuned kernels would warn that so many hooks slow them down.
+        plainly = partial(framework_of(self.backend.model).trace, self.backend.model)
         try:
-            calls = list(filter(None, self._run(blank, self._by_name, hook)))
+            calls = list(filter(None, self._run(blank, self._by_name, hook, plainly)))
         except (ValueError, RuntimeError) as error:
             size = f"{self._width} x {self._height}"
             raise UserError(f"the network fails on images of {size} pixels: {error}") from None
