@@ -5,6 +5,7 @@ other or edited layers goes through paddle2onnx, which needs Paddle 3 and a Pyth
 """
 
 import logging
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ _PADDLE2ONNX = f"""
 import sys, paddle2onnx
 paddle2onnx.export(*sys.argv[1:], opset_version={OPSET}, optimize_tool=None)
 """
+_DOUBLE_SETTINGS = re.compile(rb'a_f64(","D":[^}]*},"N":"(?:negative_slope|beta|threshold)")')
 
 
 class _ForeignLayer(Exception):
@@ -66,6 +68,8 @@ def _convert(model: nn.Layer, image_shape: tuple[int, ...]) -> onnx.ModelProto:
     require_extra("paddle2onnx")
     with TemporaryDirectory() as scratch:
         files = [*write_paddle(model, image_shape, Path(scratch)), Path(scratch, "model.onnx")]
+        # Paddle 3.3 writes these as doubles, which paddle2onnx reads as garbage.
+        files[0].write_bytes(_DOUBLE_SETTINGS.sub(rb"a_f32\1", files[0].read_bytes()))
         command = [sys.executable, "-c", _PADDLE2ONNX, *map(str, files)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode or not files[-1].exists():

@@ -1,9 +1,12 @@
 """Every registered network against its PyTorch twin, and against the published counts."""
 
+import copy
+
 import numpy as np
 import paddle
 import pytest
 import torch
+from float64_step import assert_step_is_right, errors
 from helpers import assert_same_arrays, randomise_norms
 
 from ppcomo import UserError, arch, build_model, onednn, torch_arch
@@ -72,18 +75,14 @@ def twins(name, **options):
 
 
 def assert_same_step(model, twin, images):
-    """Logits, gradients and running means of a training step, on the tuned path where it runs."""
+    """Logits, gradients and running means of a training step, in float64."""
     labels = np.arange(len(images))
     model.train()
-    if onednn.unavailable_reason():
-        logits = model(paddle.to_tensor(images))
-    else:
-        assert is_fusible(model)
-        logits = onednn.TunedNetwork(model)(images)
+    logits = model(paddle.to_tensor(images))
     paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(labels)).backward()
     expected = twin.train()(torch.tensor(images))
     torch.nn.functional.cross_entropy(expected, torch.tensor(labels)).backward()
-    assert relative_difference(logits.numpy(), expected.detach().numpy()) < 1e-3
+    assert relative_difference(logits.numpy(), expected.detach().numpy()) < 1e-9
 
     state = {name: it.grad.numpy() for name, it in twin.named_parameters()}
     state |= {name: it.numpy() for name, it in twin.named_buffers() if name.endswith("_mean")}
@@ -94,27 +93,21 @@ def assert_same_step(model, twin, images):
         if not name.endswith("_variance")  # PyTorch's is unbiased.
     }
     assert ours.keys() == theirs.keys()
-    # A gradient that batch norm cancels is only rounding, so a typical one sets the floor.
-    floor = 0.05 * np.median([np.linalg.norm(array) for array in theirs.values()])
-    errors = {
-        name: np.linalg.norm(ours[name] - array) / (np.linalg.norm(array) + floor)
-        for name, array in theirs.items()
-    }
-    worst = max(errors, key=errors.get)
-    # Rounding tips a few ReLUs and maxima the other way; a wrong gradient is off by about 1.
-    assert errors[worst] < 0.1, worst
+    assert max(errors(ours, theirs).values()) < 1e-6
 
 
 def check_network(name, size, **options):
     model, twin = twins(name, image_size=size, **options)
-    images = np.random.default_rng(0).standard_normal((4 if size == 32 else 2, 3, size, size))
-    assert_same_step(model, twin, images.astype("float32"))
-    torch_arch.set_weights(twin, arch.get_weights(model))
+    images = np.random.default_rng(0).standard_normal((4, 3, size, size))
     assert check_agreement(model, twin, images[:1].astype("float32")) < 1e-4
-    model.clear_gradients(set_to_zero=False)
-    twin.zero_grad()
+    if not onednn.unavailable_reason():
+        tuned = copy.deepcopy(model)
+        assert is_fusible(tuned)
+        tuned.train()
+        assert_step_is_right(None, tuned, images.astype("float32"), "float32")
     model.to(dtype="float64")
     assert check_agreement(model, twin.double(), images[:1]) < 1e-9
+    assert_same_step(model, twin, images)
 
 
 @pytest.mark.parametrize("width", [4, pytest.param(64, marks=pytest.mark.full)])

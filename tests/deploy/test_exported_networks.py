@@ -137,7 +137,7 @@ def test_any_activation_is_served_by_paddle_3_and_2(name, tmp_path):
         def __init__(self):
             super().__init__()
             self.a, self.b = paddle.nn.Conv2D(3, 5, 3), paddle.nn.Conv2D(3, 5, 3)
-            self.c = paddle.nn.Conv2D(10, CLASSES, 1)
+            self.c = paddle.nn.Conv2D(10, 7, 1)
 
         def forward(self, x):
             y = self.c(activation(paddle.concat([self.a(x), self.b(x)], 1)))
@@ -146,5 +146,5 @@ def test_any_activation_is_served_by_paddle_3_and_2(name, tmp_path):
     model, images = Forked(), noise(3, 16)
     export = Export.open(write(model, 16, "paddle", tmp_path))
     assert check_answers(export, lambda x: model(paddle.to_tensor(x)).numpy(), images) < 1e-5
-    # A function outside the layer finds Paddle 3.3's own sigmoid, which has no old form.
-    assert (export.models[-1][0].suffix == ".pdmodel") or name == "sigmoid"
+    # Paddle 3.3 has no old form of these, and a function outside the layer gets no stand-in.
+    assert (export.models[-1][0].suffix == ".pdmodel") or name in ("gelu", "sigmoid")
