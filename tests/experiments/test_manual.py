@@ -14,7 +14,7 @@ from scipy import stats
 
 from ppcomo.config.yaml_text import read_yaml
 
-PAGE = (ROOT / "docs/extending.md").read_text(encoding="utf-8").partition("## Other parts")[0]
+PAGE, OTHER_PARTS = (ROOT / "docs/extending.md").read_text("utf-8").split("## Other parts")
 SHORTER = ["-oGlobal.epochs=2", "-oArch.width=4", "-oGlobal.use_visualdl=false"]
 
 
@@ -50,3 +50,12 @@ def test_the_walk_through_runs_and_its_gain_is_paired_by_seed():
     expected = [(sum(top1[False]) - sum(top1[True])) / 3, paired.low, paired.high]
     found = [float(lse[key]) for key in ("gain", "gain_low", "gain_high")]
     assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_other_parts_learn():
+    Path("parts.py").write_text(re.search(r"```python\n(.*?)```", OTHER_PARTS, re.DOTALL)[1])
+    line = re.search(r"```sh\n(.*?)```", OTHER_PARTS, re.DOTALL)[1].replace("\\\n", "")
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-m", *shlex.split(line)], env=environment, check=True)
+    assert "Focal: " in Path("output/parts/train.log").read_text()
+    assert read_metrics("output/parts")[-1]["eval_top1"] > 0.9
