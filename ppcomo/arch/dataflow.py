@@ -4,8 +4,8 @@ Hooks see the layers but not what happens between them (`+`, `F.relu`, `F.max_po
 layer's output is cut loose from its past, and autograd tells which outputs a later tensor reads.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ppcomo.arch.como import COMO
+from ppcomo.utils.hooks import forward_hooks, named_layers
 
 
 @dataclass(eq=False)
@@ -55,30 +56,24 @@ def record_calls(model: nn.Layer, images: Tensor) -> list[Call]:
         gradients = paddle.grad(tensor, origins, retain_graph=True, allow_unused=True)
         return [call for call, it in zip(calls, gradients, strict=True) if it is not None]
 
-    def watcher(name: str, whole: bool) -> Callable[..., Tensor | None]:
-        def note(layer: nn.Layer, inputs: tuple[Any, ...], output: Any) -> Tensor | None:
-            if not isinstance(output, Tensor) or not paddle.is_floating_point(output):
-                return None
-            if any(output is known for known in handed_on):
-                return None
-            single = whole and len(inputs) == 1 and isinstance(inputs[0], Tensor)
-            read = inputs[0] if single else output
-            direct = any(read is known for known in handed_on)
-            shapes = tuple(read.shape[1:]), tuple(output.shape[1:])
-            calls.append(Call(name, layer, *shapes, sources_of(read), direct))
-            origins.append(output.detach())
-            origins[-1].stop_gradient = False
-            handed_on.append(origins[-1].clone())  # A leaf would refuse in-place operations.
-            return handed_on[-1]
+    def note(name: str, layer: nn.Layer, inputs: tuple[Any, ...], output: Any) -> Tensor | None:
+        if not isinstance(output, Tensor) or not paddle.is_floating_point(output):
+            return None
+        if any(output is known for known in handed_on):
+            return None
+        whole = isinstance(layer, COMO) or not layer.sublayers()
+        read = inputs[0] if whole and len(inputs) == 1 and isinstance(inputs[0], Tensor) else output
+        direct = any(read is known for known in handed_on)
+        shapes = tuple(read.shape[1:]), tuple(output.shape[1:])
+        calls.append(Call(name, layer, *shapes, sources_of(read), direct))
+        origins.append(output.detach())
+        origins[-1].stop_gradient = False
+        handed_on.append(origins[-1].clone())  # A leaf would refuse in-place operations.
+        return handed_on[-1]
 
-        return note
-
-    layers = dict(model.named_sublayers(include_self=True))
+    layers = named_layers(model, include_self=True)
     hidden = {id(part) for it in layers.values() if isinstance(it, COMO) for part in it.sublayers()}
-    with ExitStack() as stack, evaluating(model), paddle.set_grad_enabled(True):
-        for name, layer in layers.items():
-            if id(layer) not in hidden:
-                whole = isinstance(layer, COMO) or not layer.sublayers()
-                stack.callback(layer.register_forward_post_hook(watcher(name, whole)).remove)
+    watched = {name: it for name, it in layers.items() if id(it) not in hidden}
+    with forward_hooks(watched, note), evaluating(model), paddle.set_grad_enabled(True):
         model(images)
     return calls

@@ -10,11 +10,11 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from ppcomo.arch import como_layers, get_weights, set_weights
 from ppcomo.arch.como import COMO
 from ppcomo.arch.dataflow import Call, evaluating, record_calls
 from ppcomo.arch.layers import ConvNormAct
 from ppcomo.arch.reductions import reduction_layers
-from ppcomo.arch.state import como_layers, get_weights, set_weights
 from ppcomo.blueprints.activations import IDENTITY
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.utils.arrays import relative_difference

@@ -2,9 +2,9 @@
 
 from paddle import nn
 
+from ppcomo.arch import get_weights, set_weights
 from ppcomo.arch.edits import why_unknown
 from ppcomo.arch.layers import ConvNormAct
-from ppcomo.arch.state import get_weights, set_weights
 from ppcomo.weights.folding import folded
 
 

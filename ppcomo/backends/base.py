@@ -18,6 +18,7 @@ from ppcomo.optimizer import Parameter
 from ppcomo.optimizer.clipping import clip_gradients
 from ppcomo.utils.distributed import SINGLE_PROCESS, Messages, ProcessGroup
 from ppcomo.utils.errors import RunError, UserError, suggest
+from ppcomo.utils.hooks import named_layers
 from ppcomo.weights.layout import Arrays
 
 log = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class Backend(ABC):
         self._check_precision(training=True)
         if config.AMP.use_promote:
             raise UserError("AMP.use_promote acts only at level O2, which we lack; set it to false")
-        layers = self._layers(self.model)
+        layers = named_layers(self.model)
         for name in config.Global.freeze:
             if name not in layers:
                 parts = [part for part in layers if part.count(".") <= name.count(".")]
@@ -115,7 +116,7 @@ class Backend(ABC):
         probe = np.random.default_rng(0).random((2, *self.config.Global.image_shape), np.float32)
         candidates = [
             layer
-            for layer in reversed(self._layers(self.model).values())
+            for layer in reversed(named_layers(self.model).values())
             if isinstance(layer, self.library.nn.Linear)
             and list(self._trainable(layer)) == ["weight"] + ["bias"] * (layer.bias is not None)
             and self.config.Arch.class_num in layer.weight.shape
@@ -128,7 +129,7 @@ class Backend(ABC):
 
     def _training_mode(self, model: Any) -> None:
         model.train()
-        layers = self._layers(model)
+        layers = named_layers(model)
         for name in self.config.Global.freeze:
             layers[name].eval()
 
@@ -211,7 +212,7 @@ class Backend(ABC):
         """Precise batch norm: the scored model's statistics become the means over `batches`."""
         model = self.scored_model
         self._training_mode(model)  # It shows which layers are frozen, by us or by the network.
-        layers = self._layers(model).values()
+        layers = named_layers(model).values()
         norms: list[Any] = [it for it in layers if it.training and isinstance(it, self.batch_norms)]
         model.eval()
         momenta, seen = [getattr(norm, self.momentum_name) for norm in norms], 0
@@ -302,9 +303,6 @@ class Backend(ABC):
     @abstractmethod
     def _why_not(self, precision: str) -> str | None:
         """Why the device can't compute in float16 or bfloat16, if it can't."""
-
-    @abstractmethod
-    def _layers(self, model: Any) -> dict[str, Any]: ...
 
     @abstractmethod
     def _doubled(self, parameter: Any) -> Any:

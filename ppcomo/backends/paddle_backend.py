@@ -104,9 +104,6 @@ class PaddleBackend(Backend):
     def has_gpu() -> bool:
         return paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
-    def _layers(self, model: nn.Layer) -> dict[str, Any]:
-        return dict(model.named_sublayers())
-
     def _doubled(self, parameter: Tensor) -> Tensor:
         twice = np.tile(parameter.numpy(), 2)
         attributes = paddle.ParamAttr(

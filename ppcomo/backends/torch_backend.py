@@ -78,9 +78,6 @@ class TorchBackend(Backend):
     def has_gpu() -> bool:
         return torch.cuda.is_available()
 
-    def _layers(self, model: torch.nn.Module) -> dict[str, Any]:
-        return {name: layer for name, layer in model.named_modules() if name}
-
     def _doubled(self, parameter: Tensor) -> Tensor:
         return torch.nn.Parameter(torch.cat([parameter.detach()] * 2))
 

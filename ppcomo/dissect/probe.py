@@ -22,13 +22,10 @@ from ppcomo.dissect.images import WORKERS, Images
 from ppcomo.engine.trained import Trained
 from ppcomo.models.frameworks import framework_of
 from ppcomo.utils.errors import RunError, UserError, suggest
+from ppcomo.utils.hooks import forward_hooks, named_layers
 from ppcomo.utils.prefetch import prefetch_map
 from ppcomo.weights.formats import find_weights
 
-_METHODS = {
-    "paddle": ("named_sublayers", "register_forward_post_hook"),
-    "torch": ("named_modules", "register_forward_hook"),
-}
 MAX_SIDE = 1024
 MAX_BATCH = 128
 BATCH_VALUES = 2**23
@@ -60,8 +57,7 @@ class Probe:
         _, height, width = config.Global.eval_shape or config.Global.image_shape
         self._width, self._height = side or width, side or height
         self._transforms = list(filter(_keeps_size, prediction_transforms(config)))
-        list_layers, self._add_hook = _METHODS[config.Global.backend]
-        self._by_name = {name: it for name, it in getattr(backend.model, list_layers)() if name}
+        self._by_name = named_layers(backend.model)
         self.layers = self._list_layers()
         self.layer = self._named(layer) if layer else last_convolutional(self.layers)
         largest = max(it.units * math.prod(it.size) for it in self.layers)
@@ -129,12 +125,8 @@ class Probe:
         def keep(*call: Any) -> None:  # A framework would take a result for the layer's output.
             results.append(hook(*call))
 
-        handles = [getattr(self._by_name[it], self._add_hook)(partial(keep, it)) for it in names]
-        try:
+        with forward_hooks({name: self._by_name[name] for name in names}, keep):
             (run or self.backend.predict)(batch)
-        finally:
-            for handle in handles:
-                handle.remove()
         return results
 
     def _list_layers(self) -> list[Layer]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ from ppcomo.blueprints import parts
 from ppcomo.blueprints.activations import Activation
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.utils.frameworks import framework_name
+from ppcomo.utils.hooks import forward_hooks, named_layers
 from ppcomo.utils.settings import validate
 
 Map = tuple[int, int]
@@ -49,19 +49,17 @@ def measure(model: Any, image_size: int) -> dict[str, Cost]:
 
     from ppcomo.arch.dataflow import evaluating
 
-    layers = dict(model.named_sublayers(include_self=True))
+    layers = named_layers(model, include_self=True)
     outputs: dict[Any, tuple[int, ...]] = {}
     uses: dict[Any, int] = {}
 
-    def note(layer: Any, _: Any, output: Any) -> None:
+    def note(name: str, layer: Any, inputs: Any, output: Any) -> None:
         outputs[layer] = shape = tuple(getattr(output, "shape", [1]))
         if isinstance(layer, paddle.nn.Conv2D | paddle.nn.Linear):
             channels = layer.weight.shape[isinstance(layer, paddle.nn.Linear)]
             uses[layer] = uses.get(layer, 0) + math.prod(shape) // channels
 
-    with ExitStack() as stack, evaluating(model), paddle.no_grad():
-        for layer in layers.values():
-            stack.callback(layer.register_forward_post_hook(note).remove)
+    with forward_hooks(layers, note), evaluating(model), paddle.no_grad():
         model(paddle.zeros([1, 3, image_size, image_size]))
 
     costs = {name: Cost(output=outputs[it][1:]) for name, it in layers.items() if it in outputs}
