@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from types import ModuleType
 from typing import Any, Protocol
@@ -278,6 +278,15 @@ class Backend(ABC):
             name = self.config.Arch.name
             raise UserError(f"{name} should return logits of shape {wanted}, not {list(shape)}")
 
+    def _upload_images(self, images: np.ndarray) -> Any:
+        """As the NHWC memory that a batch is a view of, so that the host copies nothing."""
+        return self.library.moveaxis(self._upload(images.transpose(0, 2, 3, 1)), 3, 1)
+
+    @staticmethod
+    def on_cpu() -> AbstractContextManager[Any]:
+        """While it lasts, new models and tensors are made on the CPU, as PyTorch's always are."""
+        return nullcontext()
+
     @abstractmethod
     def describe(self) -> str:
         """The framework, the device and the kernels in use, for the log."""
@@ -286,11 +295,6 @@ class Backend(ABC):
     @abstractmethod
     def connect(cls, device: str) -> Messages:
         """Join the launcher's other processes."""
-
-    @staticmethod
-    @abstractmethod
-    def on_cpu() -> AbstractContextManager[Any]:
-        """While it lasts, new models and tensors are made on the CPU."""
 
     @staticmethod
     @abstractmethod

@@ -12,13 +12,15 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 
 from ppcomo import onednn
 from ppcomo.backends.base import Backend
-from ppcomo.backends.paddle_optimizers import StockOptimizer, TunedMomentum
+from ppcomo.config.schema import Amp
 from ppcomo.loss import Operations
 from ppcomo.models import build_model
-from ppcomo.optimizer import Parameter
+from ppcomo.optimizer import Optimizer, Parameter
+from ppcomo.optimizer.sgd import Momentum
 from ppcomo.process import thread_count
 from ppcomo.utils.distributed import Messages
 from ppcomo.utils.errors import UserError
+from ppcomo.weights.layout import Arrays
 
 _CAPABILITIES = {"float16": 7, "bfloat16": 8}
 """On an older GPU, `auto_cast` turns itself off."""
@@ -144,9 +146,6 @@ class PaddleBackend(Backend):
         # Only a copy from pinned memory returns without waiting for the device.
         return paddle.to_tensor(array, place=paddle.CUDAPinnedPlace()).cuda(blocking=False)
 
-    def _upload_images(self, images: np.ndarray) -> Tensor:
-        return self._upload(images.transpose(0, 2, 3, 1)).transpose([0, 3, 1, 2])
-
     def _seed(self, seed: int) -> None:
         paddle.seed(seed)
 
@@ -173,10 +172,8 @@ class PaddleBackend(Backend):
         return logits.detach()
 
     def _clear_gradients(self) -> None:
-        for parameter in self._parameters:
-            parameter.weight.clear_gradient(
-                False
-            )  # Zeroing would cost a pass now, and a sum later.
+        for it in self._parameters:
+            it.weight.clear_gradient(False)  # Zeroing would cost a pass now, and a sum later.
         self._tuned.pop(False, None)  # Evaluation's folded weights are out of date.
 
     def _blend(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
@@ -203,3 +200,84 @@ class _HostMessages:
     def broadcast_object_list(self, objects: list[Any], source: int) -> None:
         with PaddleBackend.on_cpu():
             paddle.distributed.broadcast_object_list(objects, source, self._group)
+
+
+class StockOptimizer:
+    """Paddle's optimiser with its loss scaling, and its state under our parameter names."""
+
+    def __init__(self, settings: Optimizer, amp: Amp, parameters: list[Parameter]) -> None:
+        # Paddle keys its state by generated names, which depend on what else the process built.
+        self._names = {it.weight.name: it.name for it in parameters}
+        self._optimizer: Any = settings.for_paddle(paddle, parameters) if parameters else None
+        self._scaler = paddle.amp.GradScaler(
+            enable=amp.precision(training=True) == "float16",
+            init_loss_scaling=amp.scale_loss,
+            use_dynamic_loss_scaling=amp.use_dynamic_loss_scaling,
+        )
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)
+
+    def unscale(self) -> None:
+        self._scaler.unscale_(self._optimizer)
+
+    def step(self, lr: float) -> None:
+        if self._optimizer:
+            self._optimizer.set_lr(lr)
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+
+    def state(self) -> Arrays:
+        state = {}
+        if self._scaler.is_enable():
+            state["loss_scale"] = np.asarray(self._scaler.state_dict()["scale"])
+        for key, tensor in self._optimizer.state_dict().items() if self._optimizer else ():
+            generated = key
+            while generated and generated not in self._names:
+                generated = generated.rpartition("_")[0]
+            if generated:
+                state[f"{key[len(generated) + 1 :]}/{self._names[generated]}"] = tensor.numpy()
+        return state
+
+    def set_state(self, state: Arrays) -> None:
+        if (scale := state.pop("loss_scale", None)) is not None:
+            self._scaler.set_init_loss_scaling(scale.item())
+        generated = {name: key for key, name in self._names.items()}
+        slots = {}
+        for key, array in state.items():
+            slot, _, name = key.partition("/")
+            slots[f"{generated[name]}_{slot}"] = paddle.to_tensor(array)
+        if self._optimizer:
+            self._optimizer.set_state_dict(slots)
+
+
+class TunedMomentum:
+    """Its state has the keys of the stock one's, so a run moves between a CPU and a GPU."""
+
+    def __init__(self, settings: Any, parameters: list[Parameter]) -> None:
+        self._keys = [f"velocity_0/{it.name}" for it in parameters]
+        weights, decays = [it.weight for it in parameters], [it.decay for it in parameters]
+        nesterov = settings.use_nesterov
+        self._optimizer = onednn.MomentumSGD(weights, settings.momentum, nesterov, decays)
+
+    @staticmethod
+    def can_replace(settings: Optimizer, parameters: list[Parameter]) -> bool:
+        """Only a stock optimiser reads the regularizer in a parameter's `ParamAttr`."""
+        is_plain = all(it.weight.regularizer is None for it in parameters)
+        return is_plain and type(settings).for_paddle is Momentum.for_paddle
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss
+
+    def unscale(self) -> None:
+        """There is no float16 on a CPU."""
+
+    def step(self, lr: float) -> None:
+        self._optimizer.step(lr)
+
+    def state(self) -> Arrays:
+        return {k: v.copy() for k, v in zip(self._keys, self._optimizer.velocities, strict=True)}
+
+    def set_state(self, state: Arrays) -> None:
+        for key, velocity in zip(self._keys, self._optimizer.velocities, strict=True):
+            velocity[...] = state.get(key, 0)

@@ -14,8 +14,7 @@ from stepping import ENGINES, IMAGES, start
 
 import ppcomo
 from ppcomo.backends import create_backend
-from ppcomo.backends.torch_backend import should_compile
-from ppcomo.backends.torch_optimizers import TorchOptimizer
+from ppcomo.backends.torch_backend import TorchOptimizer, should_compile
 from ppcomo.config import load_config
 from ppcomo.engine import conversion
 from ppcomo.optimizer import Parameter
