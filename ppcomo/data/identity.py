@@ -44,9 +44,6 @@ class Inventory:
     folders: list[str] | None = None
     """If the classes are a list's bare numbers, the folder that each one's images lie in."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
     def shares_most_with(self, present: np.ndarray) -> bool:
         ours, theirs = (np.unique(it[:, CONTENT]) for it in (self.identities, present))
         return 2 * np.isin(ours, theirs).sum() > min(len(ours), len(theirs))

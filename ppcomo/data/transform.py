@@ -83,10 +83,15 @@ def apply_transforms(
     return images.astype(np.float32, copy=False)
 
 
+def preprocess(transforms: Iterable[Transform], pixels: np.ndarray) -> np.ndarray:
+    """N x H x W x 3 pixels as NCHW. A random transform treats every image alike."""
+    rng = BatchRng.of(0, 0, np.zeros(len(pixels), np.intp))
+    return apply_transforms(transforms, pixels, rng).transpose(0, 3, 1, 2)
+
+
 def output_shape(transforms: Iterable[Transform], shape: tuple[int, ...]) -> tuple[int, ...]:
     """Channels, height and width that the transforms make of an image of that shape."""
-    blank, rng = np.zeros((1, *shape[1:], 3), np.uint8), BatchRng.of(0, 0, np.arange(1))
-    return 3, *apply_transforms(transforms, blank, rng).shape[1:3]
+    return preprocess(transforms, np.zeros((1, *shape[1:], 3), np.uint8)).shape[1:]
 
 
 Preset = Literal["whole_image", "crop_and_flip"]

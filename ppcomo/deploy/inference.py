@@ -17,9 +17,9 @@ from ppcomo.config.schema import Config, Infer
 from ppcomo.data.classes import is_number, number_of
 from ppcomo.data.images import find_images
 from ppcomo.data.layout.label_files import LIST_SUFFIXES
-from ppcomo.data.transform import Transform
+from ppcomo.data.transform import Transform, preprocess
 from ppcomo.deploy.folder import ExportFolder, Manifest
-from ppcomo.deploy.predictor import Classifier, Predictor, preprocess
+from ppcomo.deploy.predictor import Classifier, Predictor
 from ppcomo.utils.arrays import log_softmax
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.files import numbered_lines, read_text

@@ -1,7 +1,7 @@
 """Pictures in, answers out: `Classifier` for any network, and `Predictor` for an export."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
@@ -11,8 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ppcomo.data.images import Decoding, UnreadableImage, read_image, samples_of, to_rgb
-from ppcomo.data.rng import BatchRng
-from ppcomo.data.transform import Transform, apply_transforms
+from ppcomo.data.transform import preprocess
 from ppcomo.data.transforms.pixels import decoding_for
 from ppcomo.deploy.folder import Export, Manifest
 from ppcomo.deploy.runtimes import load_runtime
@@ -28,12 +27,6 @@ _Source: TypeAlias = "str | np.ndarray"
 
 def _raise(error: UserError) -> None:
     raise error
-
-
-def preprocess(transforms: Sequence[Transform], pixels: np.ndarray) -> np.ndarray:
-    """N x H x W x 3 pixels as NCHW. A random transform treats every image alike."""
-    rng = BatchRng.of(0, 0, np.zeros(len(pixels), np.intp))
-    return apply_transforms(transforms, pixels, rng).transpose(0, 3, 1, 2)
 
 
 class Classifier:

@@ -1,1 +1,1 @@
-"""The loop, schedules, metrics and logging. Nothing here imports a framework."""
+"""The training loop, evaluation and the run folder. Nothing here imports a framework."""

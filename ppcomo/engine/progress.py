@@ -46,7 +46,7 @@ class Progress:
         fields |= {
             "config": inputs.config.to_tree(),
             **vars(Fingerprints.of(inputs.splits)),
-            "inventory": inputs.splits.inventory.to_dict(),
+            "inventory": vars(inputs.splits.inventory),
             "code": code_of(inputs.config),
             "processes": inputs.group.world_size,
         }
