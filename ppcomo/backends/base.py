@@ -65,8 +65,10 @@ class Backend(ABC):
         precision = self.config.AMP.precision(training=training)
         if precision == "float16" and not self.on_gpu:
             raise UserError("AMP.dtype float16 needs a GPU; on a CPU use bfloat16")
-        if precision != "float32" and (reason := self._why_not(precision)):
-            other = "-o AMP.dtype=float16 or " * (self.on_gpu and not self._why_not("float16"))
+        if precision != "float32" and (reason := self._why_unsupported(precision)):
+            other = "-o AMP.dtype=float16 or " * (
+                self.on_gpu and not self._why_unsupported("float16")
+            )
             raise UserError(f"AMP can't use {precision}: {reason}. Set {other}-o AMP.use_amp=false")
 
     @property
@@ -93,7 +95,7 @@ class Backend(ABC):
             self._add_mirror_head()
         if config.EMA:
             frozen = config.Global.freeze
-            self._average = ema.MovingAverage(config.EMA, self.model, frozen, self._blend)
+            self._average = ema.MovingAverage(config.EMA, self.model, frozen, self._lerp)
         self._parameters = self._list_parameters()
         self._updated = {it.name: it for it in self._parameters if self._settings.updates(it)}
         if self._updated and config.AMP.precision(training=True) == "float16":
@@ -157,9 +159,9 @@ class Backend(ABC):
         pieces, outputs = max(1, min(self.config.Global.update_freq, count // 2)), []
         for start, end in pairwise(count * piece // pieces for piece in range(pieces + 1)):
             piece = slice(start, end)
-            labels = self._rows(targets[piece], mirrored[piece], scale)
+            labels = self._loss_inputs(targets[piece], mirrored[piece], scale)
             logits = self._backpropagate(images[piece], labels, last=end == count)
-            outputs.append(self._own_half(logits, mirrored[piece]))
+            outputs.append(self._logits_of_own_head(logits, mirrored[piece]))
         with self.library.no_grad():
             if self._settings.clip_norm or self._settings.clip_global_norm:
                 self._optimizer.unscale()
@@ -172,21 +174,21 @@ class Backend(ABC):
             self._average.update()
         return outputs
 
-    def _rows(self, targets: np.ndarray, mirrored: np.ndarray, scale: float) -> list[Any]:
+    def _loss_inputs(self, targets: np.ndarray, mirrored: np.ndarray, scale: float) -> list[Any]:
         """The targets and the weight of each row of logits. An image has a row for each head."""
         heads = 2 if self.mirror_head else 1
         weights = (scale * np.eye(heads, dtype=np.float32))[mirrored.astype(int)].reshape(-1, 1)
-        return [self._upload(targets.repeat(heads, axis=0)), self._upload(weights)]
+        return [self._to_tensor(targets.repeat(heads, axis=0)), self._to_tensor(weights)]
 
     def _weighted_loss(self, logits: Any, targets: Any, weights: Any) -> Any:
         terms = self._loss.terms(logits.reshape(targets.shape), targets, self.operations)
         return (terms.reshape([len(targets), -1]) * weights).sum()
 
-    def _own_half(self, logits: Any, mirrored: np.ndarray) -> Any:
+    def _logits_of_own_head(self, logits: Any, mirrored: np.ndarray) -> Any:
         if not self.mirror_head:
             return logits
         classes = self.config.Arch.class_num
-        second = self._upload(mirrored[:, None].astype(np.float32)) > 0
+        second = self._to_tensor(mirrored[:, None].astype(np.float32)) > 0
         return self.library.where(second, logits[:, classes:], logits[:, :classes])
 
     def _update(self, parameter: Parameter, lr: float) -> None:
@@ -237,7 +239,7 @@ class Backend(ABC):
 
     def to_numpy(self, tensors: list[Any]) -> np.ndarray:
         """The tensors, joined along the batch, on the host. This waits for the device."""
-        return np.concatenate([self._fetch(tensor) for tensor in tensors])
+        return np.concatenate([self._to_array(tensor) for tensor in tensors])
 
     def snapshot(self) -> tuple[Arrays, Arrays]:
         """Copies of the scored weights, and of all else that training needs to carry on."""
@@ -245,7 +247,7 @@ class Backend(ABC):
         for name, parameter in self._updated.items():
             for slot, it in parameter.state.items():
                 is_tensor = self.library.is_tensor(it)
-                state[f"{slot}/{name}"] = self._fetch(it) if is_tensor else np.array(it)
+                state[f"{slot}/{name}"] = self._to_array(it) if is_tensor else np.array(it)
         if self._average:
             state |= self._average.state()
         weights = self._framework.get_weights(self.scored_model)
@@ -269,7 +271,7 @@ class Backend(ABC):
             if name in self._updated:
                 it = state.pop(key)
                 is_number = it.ndim == 0 and it.dtype != np.float32
-                self._updated[name].state[slot] = it.item() if is_number else self._upload(it)
+                self._updated[name].state[slot] = it.item() if is_number else self._to_tensor(it)
         self._optimizer.set_state(state)
 
     def _check_logits(self, shape: Any, images: int) -> None:
@@ -278,9 +280,9 @@ class Backend(ABC):
             name = self.config.Arch.name
             raise UserError(f"{name} should return logits of shape {wanted}, not {list(shape)}")
 
-    def _upload_images(self, images: np.ndarray) -> Any:
+    def _images_to_tensor(self, images: np.ndarray) -> Any:
         """As the NHWC memory that a batch is a view of, so that the host copies nothing."""
-        return self.library.moveaxis(self._upload(images.transpose(0, 2, 3, 1)), 3, 1)
+        return self.library.moveaxis(self._to_tensor(images.transpose(0, 2, 3, 1)), 3, 1)
 
     @staticmethod
     def on_cpu() -> AbstractContextManager[Any]:
@@ -305,7 +307,7 @@ class Backend(ABC):
         """Set the device up, and build the config's network on it."""
 
     @abstractmethod
-    def _why_not(self, precision: str) -> str | None:
+    def _why_unsupported(self, precision: str) -> str | None:
         """Why the device can't compute in float16 or bfloat16, if it can't."""
 
     @abstractmethod
@@ -342,11 +344,11 @@ class Backend(ABC):
     def _clear_gradients(self) -> None: ...
 
     @abstractmethod
-    def _blend(self, pairs: list[tuple[Any, Any]], decay: float) -> None:
+    def _lerp(self, pairs: list[tuple[Any, Any]], decay: float) -> None:
         """Move the first tensor of each floating-point pair towards the second."""
 
     @abstractmethod
-    def _upload(self, array: np.ndarray) -> Any: ...
+    def _to_tensor(self, array: np.ndarray) -> Any: ...
 
     @abstractmethod
-    def _fetch(self, tensor: Any) -> np.ndarray: ...
+    def _to_array(self, tensor: Any) -> np.ndarray: ...

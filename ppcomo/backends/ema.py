@@ -13,16 +13,16 @@ from ppcomo.weights.layout import Arrays
 PREFIXES = _UNAVERAGED, _STEPS = "unaveraged/", "averaged_steps"
 """Of its keys in the training state."""
 
-Blend = Callable[[list[tuple[Any, Any]], float], None]
+Lerp = Callable[[list[tuple[Any, Any]], float], None]
 """Moves the first tensor of each pair towards the second, at a decay."""
 
 
 class MovingAverage:
     """`model` is the average of `trained`. The layers named in `frozen` stay as they are."""
 
-    def __init__(self, settings: Ema, trained: Any, frozen: list[str], blend: Blend) -> None:
+    def __init__(self, settings: Ema, trained: Any, frozen: list[str], lerp: Lerp) -> None:
         self.model = copy.deepcopy(trained)
-        self._settings, self._trained, self._blend = settings, trained, blend
+        self._settings, self._trained, self._lerp = settings, trained, lerp
         self._steps = 0
         # Blending a weight with itself would still round it.
         skipped = tuple(f"{name}." for name in frozen)
@@ -32,7 +32,7 @@ class MovingAverage:
     def update(self) -> None:
         averages, currents = _tensors(self.model), _tensors(self._trained)
         pairs = [(averages[name], currents[name]) for name in self._names]
-        self._blend(pairs, self._settings.decay_at(self._steps))
+        self._lerp(pairs, self._settings.decay_at(self._steps))
         self._steps += 1
 
     def state(self) -> Arrays:

@@ -70,7 +70,7 @@ class PaddleBackend(Backend):
         wanted = self.config.Global.tuned_kernels
         return onednn.unavailable_reason() if wanted else "Global.tuned_kernels is off"
 
-    def _why_not(self, precision: str) -> str | None:
+    def _why_unsupported(self, precision: str) -> str | None:
         if self.on_gpu:
             if paddle.device.cuda.get_device_capability()[0] < _CAPABILITIES[precision]:
                 return f"the {paddle.device.cuda.get_device_name()} lacks it"
@@ -136,11 +136,11 @@ class PaddleBackend(Backend):
                 self._tuned[training] = onednn.TunedNetwork(model, precision)
             return self._tuned[training](images)
         if precision == "float32":
-            return model(self._upload_images(images))
+            return model(self._images_to_tensor(images))
         with paddle.amp.auto_cast(dtype=precision):
-            return model(self._upload_images(images)).astype("float32")
+            return model(self._images_to_tensor(images)).astype("float32")
 
-    def _upload(self, array: np.ndarray) -> Tensor:
+    def _to_tensor(self, array: np.ndarray) -> Tensor:
         if not self.on_gpu:
             return paddle.to_tensor(array)
         # Only a copy from pinned memory returns without waiting for the device.
@@ -176,13 +176,13 @@ class PaddleBackend(Backend):
             it.weight.clear_gradient(False)  # Zeroing would cost a pass now, and a sum later.
         self._tuned.pop(False, None)  # Evaluation's folded weights are out of date.
 
-    def _blend(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
+    def _lerp(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
         with paddle.no_grad():
             for average, current in pairs:
                 if paddle.is_floating_point(average):
                     average.scale_(decay).add_(current.scale(1 - decay))
 
-    def _fetch(self, tensor: Any) -> np.ndarray:
+    def _to_array(self, tensor: Any) -> np.ndarray:
         return tensor.numpy()
 
 

@@ -46,7 +46,7 @@ class TorchBackend(Backend):
         model = build_model(**self.config.model_options())
         return model.to(self._device, memory_format=torch.channels_last)
 
-    def _why_not(self, precision: str) -> str | None:
+    def _why_unsupported(self, precision: str) -> str | None:
         if self.on_gpu and precision == "bfloat16":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             return None if native else f"the {torch.cuda.get_device_name()} lacks it"
@@ -89,14 +89,14 @@ class TorchBackend(Backend):
     def _predict(self, images: np.ndarray) -> np.ndarray:
         # Not `inference_mode`: a tensor that the network cached in it could not be trained through.
         with torch.no_grad(), self._autocast(training=False):
-            return to_array(self.scored_model(self._upload_images(images)))
+            return to_array(self.scored_model(self._images_to_tensor(images)))
 
     def _autocast(self, *, training: bool) -> torch.autocast:
         precision = self.config.AMP.precision(training=training)
         dtype = torch.float16 if precision == "float16" else torch.bfloat16
         return torch.autocast(self._device.type, dtype, enabled=precision != "float32")
 
-    def _upload(self, array: np.ndarray) -> Tensor:
+    def _to_tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
         if not self.on_gpu:
             return tensor
@@ -145,7 +145,7 @@ class TorchBackend(Backend):
             torch.compiler.cudagraph_mark_step_begin()
         with nullcontext() if last or self._group.world_size == 1 else self._trained.no_sync():
             with self._autocast(training=True):
-                loss, logits = self._trained(self._upload_images(images), *labels)
+                loss, logits = self._trained(self._images_to_tensor(images), *labels)
             kept = logits.clone()  # The graph's next replay overwrites its outputs.
             self._optimizer.scaler.scale(loss).backward()
         return kept
@@ -153,12 +153,12 @@ class TorchBackend(Backend):
     def _clear_gradients(self) -> None:
         self.model.zero_grad()
 
-    def _blend(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
+    def _lerp(self, pairs: list[tuple[Tensor, Tensor]], decay: float) -> None:
         averages, currents = zip(*(it for it in pairs if it[0].is_floating_point()), strict=True)
         with torch.no_grad():
             torch._foreach_lerp_(averages, currents, 1 - decay)
 
-    def _fetch(self, tensor: Tensor) -> np.ndarray:
+    def _to_array(self, tensor: Tensor) -> np.ndarray:
         return to_array(tensor)
 
 

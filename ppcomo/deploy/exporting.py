@@ -13,12 +13,12 @@ from ppcomo.config import Config
 from ppcomo.data.batches import Batch, Batches
 from ppcomo.data.classes import class_count
 from ppcomo.deploy.folder import Export, ExportFolder, Format, Manifest, Precision
-from ppcomo.deploy.inference import manifest_of, noise
+from ppcomo.deploy.inference import manifest_of, random_batch
 from ppcomo.deploy.predictor import Network, Predictor
 from ppcomo.deploy.runtimes import load_runtime, require_extra
 from ppcomo.engine.evaluation import evaluate
 from ppcomo.engine.inputs import evaluation_batches, report_skipped
-from ppcomo.engine.trained import Trained
+from ppcomo.engine.trained import TrainedModel
 from ppcomo.models import WrongBackend
 from ppcomo.models.agreement import check_agreement
 from ppcomo.process import thread_count
@@ -65,7 +65,7 @@ def export(
     log.info("Exporting %s as %s in %s", manifest.network, model_format, precision)
     with ExportFolder(folder).publishing(model_format) as draft:
         write_model(trained.backend.model, manifest, draft)
-        reference, images = trained.backend.predict, noise(trained.config, 5)
+        reference, images = trained.backend.predict, random_batch(trained.config, 5)
         found = {"difference": check_answers(Export.open(draft), reference, images)}
         if precision != "fp32":
             reduce_precision(manifest, draft, _calibration(config, trained))
@@ -75,9 +75,9 @@ def export(
     return {"folder": str(folder), **asked, **found}
 
 
-def _reference(config: Config) -> Trained:
+def _reference(config: Config) -> TrainedModel:
     try:
-        trained = Trained.of(config.updated(_AS_REFERENCE))
+        trained = TrainedModel.of(config.updated(_AS_REFERENCE))
     except WrongBackend:
         raise UserError(
             f"{config.Arch.name} is a PyTorch module, and exports are made from Paddle. Register "
@@ -86,8 +86,8 @@ def _reference(config: Config) -> Trained:
     if config.Global.backend == "torch" and is_installed("torch"):
         # The PyTorch network is what was trained, and its source may have been edited.
         with suppress(WrongBackend):
-            twin = Trained.of(config.updated(_AS_REFERENCE | {"Global.backend": "torch"}))
-            images = np.ascontiguousarray(noise(trained.config, 2))
+            twin = TrainedModel.of(config.updated(_AS_REFERENCE | {"Global.backend": "torch"}))
+            images = np.ascontiguousarray(random_batch(trained.config, 2))
             check_agreement(trained.backend.model, twin.backend.model, images)
     return trained
 
@@ -107,7 +107,7 @@ def _preprocessing_as(manifest: Manifest, config: Config) -> Config:
     return config.updated(changes)
 
 
-def _calibration(config: Config, trained: Trained) -> Iterator[np.ndarray]:
+def _calibration(config: Config, trained: TrainedModel) -> Iterator[np.ndarray]:
     split = config.split("Train")
     limit = min(split.dataset.limit or CALIBRATION_IMAGES, CALIBRATION_IMAGES)
     dataset = trained.training_images().limited(limit)

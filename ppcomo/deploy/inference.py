@@ -26,7 +26,7 @@ from ppcomo.utils.files import numbered_lines, read_text
 from ppcomo.utils.settings import Settings, validate
 
 if TYPE_CHECKING:
-    from ppcomo.engine.trained import Trained
+    from ppcomo.engine.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 _LABEL = re.compile(r"(?<=\S)\s+-?[0-9]{1,9}$")
@@ -73,9 +73,9 @@ def _classifier(source: Config | Path, settings: Infer) -> Classifier:
         return _from_export(source, settings)
     if (weights := source.Global.pretrained_model) and ExportFolder(weights).holds_export():
         return _from_export(weights, settings)
-    from ppcomo.engine.trained import Trained  # Serving an export starts sooner without it.
+    from ppcomo.engine.trained import TrainedModel  # Serving an export starts sooner without it.
 
-    trained = Trained.of(source)
+    trained = TrainedModel.of(source)
     log.info("Predicting with %s: %s", source.Arch.name, trained.backend.describe())
     predict = trained.backend.predict
     return Classifier(lambda images: np.exp(log_softmax(predict(images))), manifest_of(trained))
@@ -91,14 +91,14 @@ def _from_export(folder: Path, settings: Infer) -> Predictor:
     return predictor
 
 
-def manifest_of(trained: "Trained") -> Manifest:
+def manifest_of(trained: "TrainedModel") -> Manifest:
     """How the network takes its pictures and names its classes, as its export would say."""
     config = trained.config
     count, transforms = config.Arch.class_num, prediction_transforms(config)
     assert count is not None
     names = class_names(config.Infer.PostProcess.class_id_map_file, trained.class_names, count)
     try:  # The transforms have the last word on the size: some evaluate larger than they train.
-        shape = noise(config, 1).shape[1:]
+        shape = random_batch(config, 1).shape[1:]
     except UserError as error:
         raise UserError(f"the transforms don't suit Global.image_shape: {error}") from None
     return Manifest.model_construct(
@@ -113,7 +113,7 @@ def manifest_of(trained: "Trained") -> Manifest:
     )
 
 
-def noise(config: Config, count: int) -> np.ndarray:
+def random_batch(config: Config, count: int) -> np.ndarray:
     """Random pictures of the config's size, preprocessed, and the same each time."""
     _, height, width = config.Global.image_shape
     pixels = np.random.default_rng(0).integers(256, size=(count, height, width, 3), dtype=np.uint8)

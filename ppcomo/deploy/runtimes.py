@@ -188,16 +188,16 @@ class PaddleRuntime(Runtime):
         self._input = predictor.get_input_handle(predictor.get_input_names()[0])
         self._output = predictor.get_output_names()[0]
         self._has_run = False
-        self._deputy = ThreadPoolExecutor(1, "paddle")
+        self._worker = ThreadPoolExecutor(1, "paddle")
 
     def _compute(self, images: np.ndarray) -> np.ndarray:
         """Paddle keeps a reordered copy of the weights for each thread and batch size it meets.
 
-        So one deputy stands in for all threads but the main one, and pieces are powers of two.
+        So one worker stands in for all threads but the main one, and pieces are powers of two.
         """
         if threading.current_thread() is threading.main_thread():
             return self._in_pieces(images)
-        return self._deputy.submit(self._in_pieces, images).result()
+        return self._worker.submit(self._in_pieces, images).result()
 
     def _in_pieces(self, images: np.ndarray) -> np.ndarray:
         limit, results = self.piece_size(images) * self.threads, []

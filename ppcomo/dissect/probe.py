@@ -19,7 +19,7 @@ from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import Transform, apply_transforms
 from ppcomo.deploy.inference import prediction_transforms
 from ppcomo.dissect.images import WORKERS, Images
-from ppcomo.engine.trained import Trained
+from ppcomo.engine.trained import TrainedModel
 from ppcomo.models.frameworks import framework_of
 from ppcomo.utils.errors import RunError, UserError, suggest
 from ppcomo.utils.hooks import forward_hooks, named_layers
@@ -197,7 +197,7 @@ class Target:
 
     def open(self) -> Probe:
         # In half precision many activations would tie with their thresholds.
-        trained = Trained.of(self.config.updated({"AMP.use_amp": False}))
+        trained = TrainedModel.of(self.config.updated({"AMP.use_amp": False}))
         return Probe(trained.backend, self.layer, self.size)
 
     def make_folder(self, layer: str, source: str) -> Path:
@@ -223,7 +223,7 @@ def config_of_run(place: Path, overrides: Sequence[str] = ()) -> Config:
     return load_config(run / "config.yaml", [*overrides, weights], training=False)
 
 
-def told_apart(targets: Sequence[Target], folder: Path | None = None) -> list[Target]:
+def with_distinct_labels(targets: Sequence[Target], folder: Path | None = None) -> list[Target]:
     """With distinct labels and, under `folder` if that is given, a folder each."""
     labels = [target.label for target in targets]
     for detail in (

@@ -15,7 +15,7 @@ from ppcomo.data.source import Dataset
 from ppcomo.data.splits import Splitter
 from ppcomo.data.transform import apply_transforms
 from ppcomo.data.transforms.pixels import decoding_for
-from ppcomo.engine.inputs import with_facts_of
+from ppcomo.engine.inputs import config_for_dataset
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.prefetch import prefetch_map
 
@@ -38,7 +38,7 @@ def find_problems(config: Config, splitter: Splitter) -> Iterator[str]:
             continue
         try:
             if name == "train":
-                config = with_facts_of(dataset, config)
+                config = config_for_dataset(dataset, config)
             class_count(dataset, config.Arch.class_num)
         except UserError as error:
             yield str(error)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppcomo.backends import backend_class
 from ppcomo.config import Config
-from ppcomo.engine.trained import preprocessing_of, with_classes_of
+from ppcomo.engine.trained import config_for_weights, preprocessing_of
 from ppcomo.models import WrongBackend, build_model
 from ppcomo.models.agreement import check_agreement
 from ppcomo.models.frameworks import framework_of
@@ -35,7 +35,7 @@ def _convert(config: Config, source: Path, target: Path) -> float | None:
     file = read_weights(source)
     if target.exists() and target.samefile(file.path):
         raise UserError(f"{target} is the source itself; choose another name")
-    config = with_classes_of(file, config)
+    config = config_for_weights(file, config)
     models = []
     for backend in filter(is_installed, FRAMEWORKS):
         try:

@@ -15,7 +15,7 @@ from ppcomo.config import Config
 from ppcomo.data.batches import Batch, Batches
 from ppcomo.data.identity import content_fingerprint
 from ppcomo.engine.inputs import TrainingInputs, evaluation_batches, report_skipped
-from ppcomo.metric import RunningMetrics, figures
+from ppcomo.metric import RunningMetrics, format_metrics
 from ppcomo.models.loading import load_file
 from ppcomo.utils.errors import RunError
 from ppcomo.utils.files import write_text
@@ -55,7 +55,7 @@ def evaluate(
 
 def log_evaluation(epoch: int, metrics: RunningMetrics, config: Config) -> None:
     losses = {config.Loss.Eval[0].name: metrics.loss, "loss": metrics.loss}
-    log.info("[Eval][Epoch %d][Avg]%s", epoch, figures(losses | metrics.accuracies()))
+    log.info("[Eval][Epoch %d][Avg]%s", epoch, format_metrics(losses | metrics.accuracies()))
 
 
 def score_checkpoint(inputs: TrainingInputs, name: str) -> RunningMetrics | None:
@@ -81,7 +81,9 @@ def final_test(inputs: TrainingInputs) -> dict[str, Any]:
         scores = _score(inputs, file, batches).scores()
         inputs.group.broadcast(lambda: write_text(path, json.dumps(scores | {"of": of}) + "\n"))
     shares = {name: value for name, value in scores.items() if name != "images"}
-    log.info("[Test] best_model on the %d test images: %s", scores["images"], figures(shares))
+    log.info(
+        "[Test] best_model on the %d test images: %s", scores["images"], format_metrics(shares)
+    )
     return {f"test_{name}": value for name, value in scores.items()}
 
 

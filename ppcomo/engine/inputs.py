@@ -31,7 +31,7 @@ def evaluation_batches(
     return Batches(dataset, config.split("Eval"), count, training=False, group=group, levels=levels)
 
 
-def with_facts_of(dataset: Dataset, config: Config, *, new_run: bool = True) -> Config:
+def config_for_dataset(dataset: Dataset, config: Config, *, new_run: bool = True) -> Config:
     """The config with what it leaves to the training images: classes, and deep images' scale."""
     facts: dict[str, object] = {"Arch.class_num": class_count(dataset, config.Arch.class_num)}
     if levels := config.Global.pixel_levels:
@@ -86,7 +86,7 @@ class TrainingInputs:
             config.data_settings(), past or Inventory(), resumed.class_names if resumed else None
         )
         splits = splitter.for_training(resumed=resumed is not None)
-        config = with_facts_of(splits.train, config, new_run=resumed is None)
+        config = config_for_dataset(splits.train, config, new_run=resumed is None)
         count = class_count(splits.train, config.Arch.class_num)
         train = Batches(
             splits.train,

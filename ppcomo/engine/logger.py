@@ -15,7 +15,7 @@ from ppcomo.backends import Backend
 from ppcomo.data.batches import Batch
 from ppcomo.engine.inputs import TrainingInputs
 from ppcomo.engine.progress import Progress
-from ppcomo.metric import figures
+from ppcomo.metric import format_metrics
 from ppcomo.utils.errors import RunError
 from ppcomo.utils.frameworks import is_installed
 
@@ -152,4 +152,4 @@ class TrainLogger:
 
     def _scores(self) -> str:
         it = self._progress.train_metrics
-        return figures({**it.accuracies(), self._inputs.loss.name: it.loss, "loss": it.loss})
+        return format_metrics({**it.accuracies(), self._inputs.loss.name: it.loss, "loss": it.loss})

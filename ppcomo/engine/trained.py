@@ -22,14 +22,14 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     config: Config
     """With the classes, the size and the preprocessing that the weights were trained with."""
     backend: Backend
     file: WeightsFile
 
     @classmethod
-    def of(cls, config: Config) -> "Trained":
+    def of(cls, config: Config) -> "TrainedModel":
         config, file = as_trained(config)
         backend = create_backend(config)
         load_file(backend.model, file)
@@ -55,7 +55,7 @@ def as_trained(config: Config) -> tuple[Config, WeightsFile]:
             f"{config.output_dir / 'best_model'}, or another file's path."
         )
     file = read_weights(path)
-    return with_classes_of(file, config), file
+    return config_for_weights(file, config), file
 
 
 def _check_code(file: WeightsFile, config: Config) -> None:
@@ -105,7 +105,7 @@ def _inventory(config: Config, file: WeightsFile) -> Inventory:
     return splits.inventory
 
 
-def with_classes_of(file: WeightsFile, config: Config) -> Config:
+def config_for_weights(file: WeightsFile, config: Config) -> Config:
     """The config with what it leaves to the weights: the classes, the size and the transforms."""
     biases = [file.arrays[key] for key in ("head.fc.bias", "fc.bias") if key in file.arrays]
     count = config.Arch.class_num or file.record.class_num or (biases and biases[0].size)

@@ -33,7 +33,7 @@ SHORT_LIMIT_SECONDS = 60
 
 def describe(jobs: Sequence[Job], time_limit: float) -> str:
     """A table of the jobs, and about how long the rest of them will take."""
-    speeds, rows, seconds = _speeds(jobs, may_probe=time_limit >= SHORT_LIMIT_SECONDS), [], []
+    speeds, rows, seconds = _speeds(jobs, may_measure=time_limit >= SHORT_LIMIT_SECONDS), [], []
     for job in jobs:
         config, epochs, left = job.config, job.config.Global.epochs, job.epochs_left()
         seconds.append(needed := _seconds(job, left, speeds) if left else 0)
@@ -50,14 +50,14 @@ def describe(jobs: Sequence[Job], time_limit: float) -> str:
     return f"{table}\n\n{summary}."
 
 
-def _speeds(jobs: Sequence[Job], *, may_probe: bool) -> dict[int, float]:
+def _speeds(jobs: Sequence[Job], *, may_measure: bool) -> dict[int, float]:
     """Images a second, by FLOPs: from the jobs' own epochs or, before any, a few timed steps."""
     runs = [(job.flops, job.run()) for job in jobs if job.flops]
     speeds = {flops: run.images_per_second for flops, run in runs if run and run.metrics}
-    if speeds or not runs or not may_probe:
+    if speeds or not runs or not may_measure:
         return speeds
     configs = {job.flops: job.config for job in jobs if job.flops}
-    return probe({flops: configs[flops] for flops in (min(configs), max(configs))})
+    return measure_speeds({flops: configs[flops] for flops in (min(configs), max(configs))})
 
 
 def _seconds(job: Job, epochs: int, speeds: dict[int, float]) -> float | None:
@@ -71,7 +71,7 @@ def _seconds(job: Job, epochs: int, speeds: dict[int, float]) -> float | None:
     return START_SECONDS + OVERHEAD * epochs * images / speeds[nearest] * flops / nearest
 
 
-def probe(configs: dict[int, Config]) -> dict[int, float]:
+def measure_speeds(configs: dict[int, Config]) -> dict[int, float]:
     """Images a second, timed in another process so that this one never holds the GPU."""
     log.info("Timing a few steps, to estimate the rest")
     work = pickle.dumps((user_code.imported, [config.to_tree() for config in configs.values()]))

@@ -54,7 +54,7 @@ def run_queue(jobs: Sequence[Job], deadline: float) -> tuple[dict[Job, Exit], bo
                 failures[job] = unavailable[job.data]
                 continue
             log.info("Run %d of %d: %s", number, len(jobs), job)
-            end = train_apart(job.config, must_stop)
+            end = train_in_subprocess(job.config, must_stop)
             if end.status == 0 and not job.finished_run():
                 folder = job.config.output_dir
                 end = Exit(2, f"metrics.jsonl or config.yaml in {folder} is lost or damaged")
@@ -66,7 +66,7 @@ def run_queue(jobs: Sequence[Job], deadline: float) -> tuple[dict[Job, Exit], bo
         return failures, stop.is_set()
 
 
-def train_apart(config: Config, must_stop: Callable[[], bool]) -> Exit:
+def train_in_subprocess(config: Config, must_stop: Callable[[], bool]) -> Exit:
     """`ppcomo train` in a new process, which is asked to save and stop once `must_stop()`."""
     last_lines: deque[str] = deque(maxlen=20)
     with tempfile.TemporaryDirectory() as scratch:

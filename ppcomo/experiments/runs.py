@@ -50,8 +50,8 @@ class Run:
         return self._record.training_images
 
     @property
-    def machines(self) -> list[str]:
-        """How each sitting was trained, as in `in float32 with Paddle 3.3.1 on the cpu`."""
+    def setups(self) -> list[str]:
+        """Of each start or resumption, as in `in float32 with Paddle 3.3.1 on the cpu`."""
         return self._record.setups
 
     @property

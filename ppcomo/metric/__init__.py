@@ -71,6 +71,6 @@ class RunningMetrics:
         return {**self.accuracies(), "loss": self.loss, "images": self.images}
 
 
-def figures(values: Mapping[str, float]) -> str:
+def format_metrics(values: Mapping[str, float]) -> str:
     """As PaddleClas's log has them."""
     return ", ".join(f"{name}: {value:.5f}" for name, value in values.items())

@@ -48,8 +48,8 @@ def trained(monkeypatch):
             return queue.Exit(2, str(error))
         return queue.Exit(0, "")
 
-    monkeypatch.setattr(queue, "train_apart", train_here)
-    monkeypatch.setattr(eta, "probe", lambda configs: dict.fromkeys(configs, 1.0))
+    monkeypatch.setattr(queue, "train_in_subprocess", train_here)
+    monkeypatch.setattr(eta, "measure_speeds", lambda configs: dict.fromkeys(configs, 1.0))
     monkeypatch.setattr(report, "plots_of", lambda section: [])
     return configs
 

@@ -355,7 +355,9 @@ def test_reproduce_trains_each_variant_once_and_again_after_an_edit(
     cli, folders, forget_parts, monkeypatch
 ):
     monkeypatch.setattr(report, "plots_of", lambda section: [])
-    monkeypatch.setattr(queue, "train_apart", lambda it, _: (train(it), queue.Exit(0, ""))[1])
+    monkeypatch.setattr(
+        queue, "train_in_subprocess", lambda it, _: (train(it), queue.Exit(0, ""))[1]
+    )
     changes = [{}, {"Loss.Train": ["FocalLoss"]}, {"Optimizer": {"name": "Sign", "scale": 0.1}}]
     changes += [{"Arch.activation": {"name": "LeakyReLU", "slope": 0.2}}]
     runs = [{"configs": str(TINY), "set": {"Global.epochs": 1, **it}} for it in changes]

@@ -72,7 +72,7 @@ def _targets(args: Namespace) -> "list[Target]":
     if bool(args.config) == bool(args.runs):
         raise UserError("name either a network, with -c CONFIG, or the folders of runs")
     from ppcomo.config.layers import parse_override
-    from ppcomo.dissect.probe import Target, config_of_run, told_apart
+    from ppcomo.dissect.probe import Target, config_of_run, with_distinct_labels
 
     given = dict(map(parse_override, args.overrides))
     if args.runs and "Global.pretrained_model" in given:
@@ -82,7 +82,11 @@ def _targets(args: Namespace) -> "list[Target]":
         args.output = args.output or configs[0].output_dir / "dissection"
     output = args.output and args.output.expanduser().absolute()
     targets = [Target(config.Arch.name, config, args.layer, args.size) for config in configs]
-    return told_apart(targets, output) if args.runs[1:] else [replace(targets[0], folder=output)]
+    return (
+        with_distinct_labels(targets, output)
+        if args.runs[1:]
+        else [replace(targets[0], folder=output)]
+    )
 
 
 def _source(args: Namespace, config: "Config") -> "Broden | Images":

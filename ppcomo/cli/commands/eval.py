@@ -28,10 +28,10 @@ def run(args: Namespace) -> None:
     from ppcomo.engine.evaluation import evaluate, log_evaluation
     from ppcomo.engine.inputs import evaluation_batches
     from ppcomo.engine.predictions import Predictions
-    from ppcomo.engine.trained import Trained
+    from ppcomo.engine.trained import TrainedModel
 
     group = init_process_group(config.Global.backend, config.Global.device)
-    trained = Trained.of(config)
+    trained = TrainedModel.of(config)
     batches = evaluation_batches(trained.config, trained.scored_images(), group)
     if args.details:
         if args.details.is_file():

@@ -35,7 +35,7 @@ class _Dissecting(Finisher):
     def __call__(self, runs: Sequence[Run], folder: Path) -> None:
         from ppcomo.dissect.comparison import compare
         from ppcomo.dissect.dissection import dissect
-        from ppcomo.dissect.probe import Target, config_of_run, told_apart
+        from ppcomo.dissect.probe import Target, config_of_run, with_distinct_labels
 
         by_dataset, groups = defaultdict(list), {}
         for run in runs:
@@ -44,7 +44,9 @@ class _Dissecting(Finisher):
             by_dataset[title_of(run.dataset)].append(target)
         for name, targets in by_dataset.items():
             for shown, source in self._sources(targets[0].config).items():
-                groups[f"Trained on {name}, shown {shown}"] = dissect(told_apart(targets), source)
+                groups[f"Trained on {name}, shown {shown}"] = dissect(
+                    with_distinct_labels(targets), source
+                )
         compare(groups, folder, self.title)
         for dissections in groups.values():
             for one in dissections:

@@ -115,7 +115,7 @@ class Section:
 
     @property
     def notes(self) -> list[str]:
-        machines = {it for row in self.rows for run in row.runs.values() for it in run.machines}
+        machines = {it for row in self.rows for run in row.runs.values() for it in run.setups}
         sentences = {
             "Not comparable with the paper:": ", ".join(self.departures),
             "With": ", ".join(self.distinctions),
