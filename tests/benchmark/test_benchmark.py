@@ -8,12 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from ppcomo.benchmark import commands, timing
+from ppcomo import process
+from ppcomo.benchmark import commands
 from ppcomo.benchmark.timing import Options, interleave, interleave_processes
 from ppcomo.process import thread_count
 from ppcomo.utils.errors import RunError
 
 QUICK = Options(rounds=2, seconds=0)
+
+
+@pytest.fixture(autouse=True)
+def children_find_this_module(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
 
 
 def note_threads(file, after_step):
@@ -51,7 +57,7 @@ def test_a_mistake_in_a_contender_reaches_the_user(cli):
 
 def test_only_the_contender_that_asks_for_one_thread_starts_with_one(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # As Paddle's import leaves it,
-    monkeypatch.setattr(timing, "thread_count", lambda: 4)  # which `thread_count` sees through.
+    monkeypatch.setattr(process, "_set_by_paddle", lambda: True)  # which a child must not inherit.
     loops = {name: partial(note_threads, name) for name in ("ours", "stock")}
     results = interleave_processes(loops, QUICK, one_thread=["stock"])
     assert [(len(it.rounds), it.took_turns) for it in results.values()] == [(2, True)] * 2

@@ -72,7 +72,7 @@ def test_a_run_has_paddleclas_files_and_log_lines(train):
     assert result.json()["train_top1"] > 0.7
     sets = ("latest", "best_model", "epoch_2", "epoch_3")
     names = {f"{name}.{suffix}" for name in sets for suffix in ("pdparams", "pdopt", "pdstates")}
-    names |= {"config.yaml", "metrics.jsonl", "train.log", "vdl"}
+    names |= {"config.yaml", "metrics.jsonl", "run.json", "train.log", "vdl"}
     assert {path.name for path in Path("run").glob("[!.]*")} == names
     assert [list(line) for line in read_metrics("run")] == [COLUMNS.split()] * 3
     assert paddle.load("run/latest.pdparams")["head.fc.bias"].shape == [3]

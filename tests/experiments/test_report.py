@@ -222,6 +222,9 @@ def forget_parts(monkeypatch):
     """A function after which the registries and imports are as in a new process."""
     registries = [ACTIVATIONS, COMBINATIONS, LOSSES, OPTIMIZERS]
     ours = [(it, dict(it.entries), dict(it._origins)) for it in registries]
+    for _, entries, _ in ours:  # Other tests' parts may have the same names.
+        for name in [k for k, it in entries.items() if not it.__module__.startswith("ppcomo.")]:
+            del entries[name]
 
     def forget():
         for registry, entries, origins in ours:

@@ -128,7 +128,7 @@ def test_piecewise_does_not_take_over_another_schedules_rate():
         ("Arch.data_format=NHWC", "Arch.data_format"),
         ("Arch.infer_add_softmax=False", "Arch.infer_add_softmax"),
         ("AMP={use_amp: True, level: O2}", "AMP.level O2"),
-        ("Optimizer.clip_norm=1", "Optimizer.clip_norm"),
+        ("Optimizer.clip_norm=0", "Optimizer.clip_norm"),
         ("Optimizer.lr.last_epoch=5", "Optimizer.lr.last_epoch"),
         ("Optimizer.lr={name: Piecewise}", "Optimizer.lr.values"),
         ("DataLoader.Train.dataset.relabel=True", "relabel"),
