@@ -210,8 +210,8 @@ def errors(found, exact):
     return {it: np.linalg.norm(found[it] - exact[it]) / (sizes[it] + floor) for it in exact}
 
 
-def assert_step_is_right(blueprint, model, images, dtype):
-    """Each result may have `FACTORS` times the peer's error in it, or in a typical one of its kind.
+def assert_step_is_right(blueprint, model, images, dtype, factors=FACTORS):
+    """Each result may have `factors` times the peer's error in it, or in a typical one of its kind.
 
     Returns the convolutions that ran.
     """
@@ -232,5 +232,5 @@ def assert_step_is_right(blueprint, model, images, dtype):
         typical = np.median(list(theirs.values()))
         assert typical < WORST_PEER[dtype], f"the peer is no yardstick for a {kind}"
         for name in some:
-            assert ours[name] <= FACTORS[dtype] * max(theirs[name], typical), name
+            assert ours[name] <= factors[dtype] * max(theirs[name], typical), name
     return convolutions

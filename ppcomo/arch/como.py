@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from ppcomo.arch.layers import ConvNormAct
 from ppcomo.blueprints.activations import IDENTITY, RELU
-from ppcomo.blueprints.combinations import MAX, Combination
+from ppcomo.blueprints.combinations import COMBINATIONS, MAX, Combination
 from ppcomo.blueprints.parts import Size
 from ppcomo.utils.errors import UserError
 
@@ -34,7 +34,7 @@ class COMO(ConvNormAct):
         batch_norm: bool = True,
         *,
         groups: int = 1,
-        combine: Combination = MAX,
+        combine: Combination | str = MAX,
         relu: bool = False,
         **options: Any,
     ) -> None:
@@ -47,7 +47,7 @@ class COMO(ConvNormAct):
         super().__init__(in_channels, splits * out_channels, kernel_size, stride, **options)
         self.out_channels = out_channels
         self.splits = splits
-        self.combine = combine
+        self.combine: Any = COMBINATIONS[combine]() if isinstance(combine, str) else combine
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.combine(self.responses(x), paddle), paddle)

@@ -1,12 +1,13 @@
 """The Paddle layers that networks are made of, one for each part of a blueprint."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional as F
 
-from ppcomo.blueprints.activations import RELU, Activation, ReLU
+from ppcomo.blueprints.activations import ACTIVATIONS, RELU, Activation, ReLU
 from ppcomo.blueprints.parts import Size, same_padding
 
 
@@ -23,9 +24,11 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 class Act(nn.Layer):
     """An activation on its own, and the base of the layers that have one."""
 
-    def __init__(self, activation: Activation) -> None:
+    def __init__(self, activation: Activation | str) -> None:
         super().__init__()
-        self.activation = activation
+        self.activation: Any = (
+            ACTIVATIONS[activation]() if isinstance(activation, str) else activation
+        )
 
     @property
     def relu(self) -> bool:

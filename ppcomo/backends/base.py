@@ -196,9 +196,17 @@ class Backend(ABC):
             return
         lr *= getattr(weight, "optimize_attr", {}).get("learning_rate", 1)  # Paddle's ParamAttr.
         step = self._settings.update(parameter, lr, self.library)
+        is_tensor, name = self.library.is_tensor, self._settings.name
+        if not is_tensor(step):
+            raise UserError(f"{name}.update should return the tensor to subtract from the weight")
         borrowed = {weight.data_ptr(), weight.grad.data_ptr()}  # Both are about to change.
         for slot, it in parameter.state.items():
-            if self.library.is_tensor(it) and it.data_ptr() in borrowed:
+            if not isinstance(slot, str) or not (is_tensor(it) or type(it) in (int, float, bool)):
+                raise UserError(
+                    f"{name} keeps a {type(it).__name__} as parameter.state[{slot!r}], which can't "
+                    "be saved. Keep tensors and numbers, each under a name of its own."
+                )
+            if is_tensor(it) and it.data_ptr() in borrowed:
                 parameter.state[slot] = it.clone()
         weight.subtract_(step)
 

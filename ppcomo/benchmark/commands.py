@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from ppcomo.benchmark.samples import CLASSES, write_concept_set, write_list
-from ppcomo.benchmark.timing import Options, interleave, seconds_per_call, start_python
+from ppcomo.benchmark.timing import BenchmarkOptions, interleave, seconds_per_call, start_python
 from ppcomo.models import build_model, load_weights, save_weights
 from ppcomo.utils.errors import RunError
 from ppcomo.utils.tables import markdown_table
@@ -76,7 +76,7 @@ Infer:
 """In full, and with PaddleClas's own transforms, so that it reads this too."""
 
 
-def startup(options: Options) -> str:
+def startup(options: BenchmarkOptions) -> str:
     """Start-up: seconds until the answer, or the first step's log line"""
 
     def seconds(sign: str, *arguments: str) -> float:
@@ -97,7 +97,7 @@ def startup(options: Options) -> str:
         return markdown_table(["command", "seconds"], [*interleave(turns, options.rounds).items()])
 
 
-def commands(options: Options) -> str:
+def commands(options: BenchmarkOptions) -> str:
     """Every command, from start to exit, and every public function: seconds"""
     header = [""]
     cells: dict[str, list[str]] = defaultdict(list)

@@ -25,7 +25,7 @@ from ppcomo.utils.tables import markdown_table
 IMAGES = 100
 
 
-def dissection(options: timing.Options) -> str:
+def dissection(options: timing.BenchmarkOptions) -> str:
     """
     Dissection: ms an image with 1,200 concepts, and peak memory for one and ten times the images
     """
@@ -52,7 +52,9 @@ def _target(config: Config) -> Target:
 
 def _peak(tree: dict[str, Any], concepts: Path) -> str:
     loops = {"": partial(_dissect_once, tree, concepts)}
-    result = timing.interleave_processes(loops, timing.Options(rounds=1, seconds=0)).get("")
+    result = timing.interleave_processes(loops, timing.BenchmarkOptions(rounds=1, seconds=0)).get(
+        ""
+    )
     return f"{result.peak_bytes / 1e9:.2f} GB" if result else "out of memory"
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ppcomo import process
 from ppcomo.benchmark.samples import CLASSES, write_cifar100, write_list
-from ppcomo.benchmark.timing import AfterStep, Options, interleave_processes
+from ppcomo.benchmark.timing import AfterStep, BenchmarkOptions, interleave_processes
 from ppcomo.data.batches import Batches
 from ppcomo.data.settings import Split
 from ppcomo.utils.tables import markdown_table
@@ -49,7 +49,7 @@ def paddleclas(dataset: dict[str, Any], source: str, after_step: AfterStep) -> N
         after_step(BATCH)
 
 
-def input_pipeline(options: Options) -> str:
+def input_pipeline(options: BenchmarkOptions) -> str:
     """The input pipeline: training images a second"""
     source, threads, rows = os.environ.get("PADDLECLAS_SRC"), process.thread_count(), []
     with TemporaryDirectory() as folder:

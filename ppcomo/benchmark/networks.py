@@ -14,7 +14,7 @@ import numpy as np
 
 from ppcomo import process
 from ppcomo.benchmark.samples import CLASSES
-from ppcomo.benchmark.timing import AfterStep, Measurement, Options, interleave_processes
+from ppcomo.benchmark.timing import AfterStep, BenchmarkOptions, Measurement, interleave_processes
 from ppcomo.config import Config
 from ppcomo.data.source import SOURCES, Dataset, Source
 from ppcomo.models import build_model
@@ -45,7 +45,7 @@ class Case:
     size: int
     batch: int
     training: bool
-    options: Options
+    options: BenchmarkOptions
     folder: str
 
     def config(self, *settings: str) -> Config:
@@ -121,17 +121,17 @@ STOCK = PEERS["paddle"][0]
 """It runs as under PaddleClas: on one thread, and only in fp32."""
 
 
-def training(options: Options) -> str:
+def training(options: BenchmarkOptions) -> str:
     """Training: images a second, and peak memory"""
     return _compare(options, training=True)
 
 
-def evaluation(options: Options) -> str:
+def evaluation(options: BenchmarkOptions) -> str:
     """Evaluation: images a second, and peak memory"""
     return _compare(options, training=False)
 
 
-def _compare(options: Options, *, training: bool) -> str:
+def _compare(options: BenchmarkOptions, *, training: bool) -> str:
     options.check_peers(PEERS)
     if "int8" in options.precisions:
         raise UserError("int8 is for the serving suite; networks train in fp32 or bf16")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ppcomo.benchmark.samples import CLASSES
-from ppcomo.benchmark.timing import Options, interleave, seconds_per_call
+from ppcomo.benchmark.timing import BenchmarkOptions, interleave, seconds_per_call
 from ppcomo.config import Config
 from ppcomo.deploy.folder import Export, Manifest
 from ppcomo.deploy.predictor import Predictor
@@ -31,7 +31,7 @@ REST = 0.25
 """Seconds before a turn, for the last contender's threads to stop spinning."""
 
 
-def serving(options: Options) -> str:
+def serving(options: BenchmarkOptions) -> str:
     """Serving: images/s from preprocessed batches, and the ratio to Paddle Inference in fp32"""
     options.check_peers(PEERS)
     require_extra("onnx", "openvino", *(options.peers or PEERS))
@@ -52,7 +52,9 @@ def serving(options: Options) -> str:
     return markdown_table(["", *columns], rows)
 
 
-def _time(contenders: Iterator[tuple[str, Work]], batch: int, options: Options) -> dict[str, str]:
+def _time(
+    contenders: Iterator[tuple[str, Work]], batch: int, options: BenchmarkOptions
+) -> dict[str, str]:
     def turn(work: Work) -> float:
         time.sleep(min(REST, options.seconds))
         return batch / seconds_per_call(work, options.seconds)
@@ -89,7 +91,7 @@ def _export(model: Any, config: Config, root: Path, model_format: Any, precision
 
 
 def _contenders(
-    export: Callable[[str, str], Path], images: np.ndarray, options: Options
+    export: Callable[[str, str], Path], images: np.ndarray, options: BenchmarkOptions
 ) -> Iterator[tuple[str, Work]]:
     peers = options.peers or PEERS
     yield BASELINE, _paddle_inference(export("paddle", "fp32"), images)

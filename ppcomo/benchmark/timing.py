@@ -30,7 +30,7 @@ Loop = Callable[[AfterStep], None]
 
 
 @dataclass(frozen=True)
-class Options:
+class BenchmarkOptions:
     """What the user asked to time. A suite uses its own default for whatever is empty."""
 
     models: Sequence[str] = ()
@@ -115,7 +115,7 @@ def start_python(*arguments: str, one_thread: bool = False, **options: Any) -> I
 
 
 def interleave_processes(
-    loops: Mapping[str, Loop], options: Options, one_thread: Collection[str] = ()
+    loops: Mapping[str, Loop], options: BenchmarkOptions, one_thread: Collection[str] = ()
 ) -> dict[str, Measurement]:
     """Images a second, with a process for each loop. One that runs out of memory has no result."""
     results, waiting = {}, list(loops)

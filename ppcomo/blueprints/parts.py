@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import InitVar, dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from ppcomo.blueprints.activations import IDENTITY, RELU, Activation, ReLU
@@ -20,15 +20,20 @@ def same_padding(kernel_size: Size) -> Size:
     return kernel_size[0] // 2, kernel_size[1] // 2
 
 
-@dataclass(frozen=True)
-class _Activated:
+class _TakesRelu(type):
+    def __call__(cls, *fields: Any, relu: bool | None = None, **named: Any) -> Any:
+        part = super().__call__(*fields, **named)
+        if isinstance(flag := part.activation if relu is None else relu, bool):
+            vars(part)["activation"] = RELU if flag else IDENTITY
+        return part
+
+
+class _Activated(metaclass=_TakesRelu):
     """`relu=False` is short for `activation=IDENTITY`."""
 
-    relu: InitVar[bool | None] = field(default=None, kw_only=True)
-
-    def __post_init__(self, relu: bool | None) -> None:
-        if isinstance(flag := vars(self)["activation"] if relu is None else relu, bool):
-            vars(self)["activation"] = RELU if flag else IDENTITY
+    @property
+    def relu(self) -> bool:
+        return vars(self)["activation"] != IDENTITY
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from ppcomo.backends import Backend
+from ppcomo.blueprints.combinations import MAX
 from ppcomo.config import Config, load_config
 from ppcomo.data.rng import BatchRng
 from ppcomo.data.transform import Transform, apply_transforms
@@ -63,7 +64,9 @@ class Probe:
         largest = max(it.units * math.prod(it.size) for it in self.layers)
         self._batch_size = min(MAX_BATCH, max(1, BATCH_VALUES // largest))
         como = framework_of(backend.model).como_layers(backend.model)
-        self.como_layers = [it.name for it in self.layers if como.get(it.name, [1])[0] > 1]
+        split = (it.name for it in self.layers if como.get(it.name, [1])[0] > 1)
+        # Only under the maximum does a split win.
+        self.como_layers = [name for name in split if self._by_name[name].combine == MAX]
 
     def describe_preprocessing(self) -> str:
         steps = "".join(f", then {transform.name}" for transform in self._transforms)

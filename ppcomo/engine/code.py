@@ -16,7 +16,7 @@ from ppcomo.utils import user_code
 
 PACKAGE = Path(__file__).parents[1]
 OPERATOR_AS_SHIPPED = {
-    "arch/como.py": "8ae34f7546873ba9",
+    "arch/como.py": "ad202e2ce0e3fb5c",
     "blueprints/combinations.py": "0b31a8958ccb92e6",
 }
 """The files of ours that researchers edit in place, and their digests."""

@@ -77,7 +77,22 @@ def plan(configs: Iterable[Config], pool: Path) -> list[Job]:
             known_data[key] = Data.of(config)
         folder = _folder(config, known_data[key], pool)
         jobs.setdefault(folder, Job(config.updated({"Global.output_dir": folder}), known_data[key]))
-    return list(jobs.values())
+    return _with_older_defaults(list(jobs.values()))
+
+
+def _with_older_defaults(jobs: list[Job]) -> list[Job]:
+    """New runs follow one that began under other defaults, or they could not be compared to it."""
+    older = {
+        job.data: run
+        for job in jobs
+        if (run := job.run())
+        and defining_settings(run.config) != defining_settings(job.config.settled())
+    }
+    for number, job in enumerate(jobs):
+        if job.data in older and not job.run():
+            log.info("%s follows the older defaults of %s", job, older[job.data].folder)
+            jobs[number] = Job(job.config.settled(older[job.data].config), job.data)
+    return jobs
 
 
 def with_data_at_hand(jobs: list[Job], experiment: str) -> list[Job]:

@@ -1,8 +1,8 @@
 """A run's folder, read back: its config, its curves and its records."""
 
 import json
+import logging
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from ppcomo.utils.errors import UserError
 from ppcomo.utils.files import numbered_lines
 from ppcomo.weights.formats import read_pickle
 
+log = logging.getLogger(__name__)
 _FIGURES = {"epoch", "train_loss", "train_top1", "eval_loss", "eval_top1", "images_per_second"}
 
 
@@ -79,11 +80,22 @@ class Run:
         return RunRecord.read(self.folder)
 
 
-def find_runs(folder: Path) -> Iterator[Path]:
-    """`folder` if it is a run's, else the runs at any depth under it."""
-    for metrics in sorted(folder.rglob("metrics.jsonl")):
-        if metrics.with_name("config.yaml").exists():
-            yield metrics.parent
+def read_runs(folder: Path) -> list[Run]:
+    """`folder`'s run, or those at any depth under it, if the imported parts suit their configs."""
+    runs, errors = [], []
+    for place in (it.parent for it in sorted(folder.rglob("metrics.jsonl"))):
+        if (path := place / "config.yaml").exists():
+            try:
+                config = load_config(path)
+            except UserError as error:
+                errors.append(error)
+            else:
+                runs.append(Run(place, config, _read_metrics(place)))
+    if errors and not runs:
+        raise errors[0]
+    for cause in errors:
+        log.warning("Leaving out a run: %s", cause)
+    return runs
 
 
 def _read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -17,9 +17,19 @@ class Operations:
     """A loss's `xp`: the module numpy, paddle or torch, with a `log_softmax` over the classes."""
 
     module: ModuleType
-    log_softmax: Callable[[Any], Any]
+    over_last_axis: Callable[[Any], Any]
+
+    def log_softmax(self, logits: Any, axis: int = -1) -> Any:
+        if axis not in (-1, logits.ndim - 1):
+            raise UserError(f"xp.log_softmax is over the classes, the last axis, not axis {axis}")
+        return self.over_last_axis(logits)
 
     def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and not hasattr(self.module, name):
+            raise UserError(
+                f"{self.module.__name__} has no {name}. A loss runs in the backend and in numpy, "
+                "so it can use only what both spell alike, and xp.log_softmax."
+            )
         return getattr(self.module, name)
 
 
@@ -38,7 +48,7 @@ class Loss(Component):
 
     def terms(self, logits: Any, targets: Any, xp: Operations) -> Any:
         terms = self(logits, targets, xp)
-        if list(terms.shape[:1]) != [len(logits)]:
+        if list(getattr(terms, "shape", ())[:1]) != [len(logits)]:
             raise UserError(f"{self.name} should return a loss for each image, not their mean")
         return terms
 

@@ -12,7 +12,7 @@ from ppcomo.onednn.kernels import elementwise, toom_cook, windows, winograd
 from ppcomo.onednn.kernels.gemm import per_word, strip_height
 from ppcomo.onednn.kernels.values import LANES
 from ppcomo.onednn.kernels.winograd import Grid, Tiling
-from ppcomo.onednn.library import Arg, Layout, Primitive, dims, engine, matmul, reorder, threads
+from ppcomo.onednn.library import Arg, MemoryDesc, Primitive, dims, engine, matmul, reorder, threads
 
 _DIRECT, _CHANNEL_BLOCK = 1, 16
 
@@ -95,25 +95,25 @@ class Convolution:
         return packed
 
     @property
-    def _weights(self) -> Layout:
+    def _weights(self) -> MemoryDesc:
         filters, *rest = self.weight_shape
         grouped = (self.groups, filters // self.groups, *rest)
-        return Layout.dense(grouped if self.groups > 1 else self.weight_shape)
+        return MemoryDesc.dense(grouped if self.groups > 1 else self.weight_shape)
 
 
 @library.cached
 def _primitive(conv: Convolution, result: Arg) -> Primitive:
     """oneDNN's pass that computes `result`: the output, or one of the two gradients."""
-    x = Layout.nhwc(conv.input_shape, conv.dtype).describe()
-    y = Layout.nhwc(conv.output_shape, conv.dtype)
+    x = MemoryDesc.nhwc(conv.input_shape, conv.dtype).describe()
+    y = MemoryDesc.nhwc(conv.output_shape, conv.dtype)
     weight_dtype = "float32" if result == Arg.DIFF_WEIGHTS else conv.dtype
-    head = _DIRECT, x, Layout(conv._weights.shape, weight_dtype).describe()
+    head = _DIRECT, x, MemoryDesc(conv._weights.shape, weight_dtype).describe()
     tail = y.describe(), dims(*conv.stride), dims(0, 0), dims(*conv.padding), dims(*conv.padding)
     if result == Arg.DST:
         has_bias, has_residual, relu = astuple(conv.epilogue)
         roles = [Arg.SRC, Arg.WEIGHTS, result]
         roles += [Arg.BIAS] * has_bias + [Arg.RESIDUAL] * has_residual
-        bias = Layout.dense(conv.weight_shape[:1]).describe() if has_bias else None
+        bias = MemoryDesc.dense(conv.weight_shape[:1]).describe() if has_bias else None
         arguments = engine(), library.FORWARD_TRAINING, *head, bias, *tail
         return Primitive("convolution_forward", arguments, roles, y if has_residual else None, relu)
     hint = _primitive(conv, Arg.DST).description
@@ -176,12 +176,12 @@ class Im2col(Convolution):
         return (self.weight_shape[2:], self.stride, self.padding) == ((1, 1), (1, 1), (0, 0))
 
     @property
-    def _matrices(self) -> list[Layout]:
+    def _matrices(self) -> list[MemoryDesc]:
         """The patches, the weights and the output."""
         *pixels, filters = self.output_shape
         rows, depth = prod(pixels), prod(self.weight_shape[1:])
         shapes = (rows, depth), (filters, depth), (rows, filters)
-        return [Layout.dense(shape, self.dtype) for shape in shapes]
+        return [MemoryDesc.dense(shape, self.dtype) for shape in shapes]
 
     @property
     def _windows(self) -> windows.Windows:

@@ -154,7 +154,7 @@ def openmp() -> CDLL:
 
 def _scratch_bytes() -> int:
     """The scratch memory of some batch norm, which grows with oneDNN's thread count."""
-    data = Layout.dense((1024, 64)).describe()
+    data = MemoryDesc.dense((1024, 64)).describe()
     arguments = engine(), FORWARD_TRAINING, data, data, c_float(1e-5), 0, None
     norm = Handle("batch_normalization_forward_primitive_desc_create", *arguments)
     size = c_int64()
@@ -166,7 +166,7 @@ def _version() -> str:
     return ".".join(map(str, dnnl().dnnl_version().contents))
 
 
-class Layout(NamedTuple):
+class MemoryDesc(NamedTuple):
     """How an array lies in memory. Without `strides`, a primitive chooses."""
 
     shape: tuple[int, ...]
@@ -174,20 +174,20 @@ class Layout(NamedTuple):
     strides: tuple[int, ...] | None = None
 
     @staticmethod
-    def dense(shape: tuple[int, ...], dtype: str = "float32") -> Layout:
+    def dense(shape: tuple[int, ...], dtype: str = "float32") -> MemoryDesc:
         strides = [1]
         for size in reversed(shape[1:]):
             strides.insert(0, strides[0] * size)
-        return Layout(shape, dtype, tuple(strides))
+        return MemoryDesc(shape, dtype, tuple(strides))
 
     @staticmethod
-    def nhwc(shape: tuple[int, ...], dtype: str) -> Layout:
+    def nhwc(shape: tuple[int, ...], dtype: str) -> MemoryDesc:
         """A dense NHWC map, with its axes in oneDNN's order, NCHW."""
-        return Layout.dense(shape, dtype).transpose(0, 3, 1, 2)
+        return MemoryDesc.dense(shape, dtype).transpose(0, 3, 1, 2)
 
-    def transpose(self, *axes: int) -> Layout:
+    def transpose(self, *axes: int) -> MemoryDesc:
         strides = self.strides and tuple(self.strides[axis] for axis in axes)
-        return Layout(tuple(self.shape[axis] for axis in axes), self.dtype, strides)
+        return MemoryDesc(tuple(self.shape[axis] for axis in axes), self.dtype, strides)
 
     def describe(self) -> Handle:
         head = len(self.shape), dims(*self.shape), _DATA_TYPES[self.dtype]
@@ -234,7 +234,7 @@ class Primitive:
         return dnnl().dnnl_memory_desc_get_size(self.layout(role))
 
 
-def _attributes(residual: Layout | None = None, relu: bool = False) -> Handle:
+def _attributes(residual: MemoryDesc | None = None, relu: bool = False) -> Handle:
     """The post-ops: add a `residual`, then apply `relu`."""
     post_ops = Handle("post_ops_create")
     if residual:
@@ -256,16 +256,16 @@ def cached(make: Callable[..., Primitive]) -> Callable[..., Primitive]:
 
 @cached
 def reorder(
-    source: Layout | tuple[Primitive, Arg], to: Layout | tuple[Primitive, Arg]
+    source: MemoryDesc | tuple[Primitive, Arg], to: MemoryDesc | tuple[Primitive, Arg]
 ) -> Primitive:
     """A copy between layouts and precisions. Either end may be a primitive's argument."""
     src, dst = (
-        it.describe() if isinstance(it, Layout) else it[0].layout(it[1]) for it in (source, to)
+        it.describe() if isinstance(it, MemoryDesc) else it[0].layout(it[1]) for it in (source, to)
     )
     return Primitive("reorder", (src, engine(), dst, engine()), [Arg.SRC, Arg.DST])
 
 
 @cached
-def matmul(a: Layout, b: Layout, product: Layout) -> Primitive:
+def matmul(a: MemoryDesc, b: MemoryDesc, product: MemoryDesc) -> Primitive:
     arguments = engine(), a.describe(), b.describe(), None, product.describe()
     return Primitive("matmul", arguments, [Arg.SRC, Arg.WEIGHTS, Arg.DST])

@@ -18,7 +18,7 @@ from ppcomo.arch.layers import ClassifierHead, ConvNormAct
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.coverage import fallbacks, is_fusible, is_tunable, why_stock
 from ppcomo.onednn.layers import ConvNorm, Folded, Pass, in_order
-from ppcomo.onednn.library import Layout, reorder, supports_bf16, unavailable_reason
+from ppcomo.onednn.library import MemoryDesc, reorder, supports_bf16, unavailable_reason
 from ppcomo.onednn.tape import Gradient, Map, Tape
 from ppcomo.utils.errors import UserError
 
@@ -180,16 +180,16 @@ def _to_nhwc(x: np.ndarray | Tensor, dtype: str) -> Buffer:
     if isinstance(x, np.ndarray):
         source, layout = (
             Buffer.of_array(x.transpose(0, 2, 3, 1)),
-            Layout.nhwc(nhwc.shape, "float32"),
+            MemoryDesc.nhwc(nhwc.shape, "float32"),
         )
     else:
-        source, layout = Buffer.of_tensor(x), Layout.dense((batch, channels, height, width))
-    reorder(layout, Layout.nhwc(nhwc.shape, dtype))(source, nhwc)
+        source, layout = Buffer.of_tensor(x), MemoryDesc.dense((batch, channels, height, width))
+    reorder(layout, MemoryDesc.nhwc(nhwc.shape, dtype))(source, nhwc)
     return nhwc
 
 
 def _to_nchw(nhwc: Buffer, flat: bool = False) -> Tensor:
-    layout = Layout.nhwc(nhwc.shape, nhwc.dtype)
+    layout = MemoryDesc.nhwc(nhwc.shape, nhwc.dtype)
     tensor = paddle.empty(layout.shape[:2] if flat else layout.shape, "float32")
-    reorder(layout, Layout.dense(layout.shape))(nhwc, Buffer.of_tensor(tensor))
+    reorder(layout, MemoryDesc.dense(layout.shape))(nhwc, Buffer.of_tensor(tensor))
     return tensor

@@ -8,7 +8,7 @@ from paddle import Tensor, nn
 from ppcomo.onednn.buffer import ITEM_SIZES, Buffer, view
 from ppcomo.onednn.convolution import Convolution
 from ppcomo.onednn.kernels import elementwise, windows
-from ppcomo.onednn.library import Layout, matmul, reorder
+from ppcomo.onednn.library import MemoryDesc, matmul, reorder
 from ppcomo.onednn.tape import Map, Tape
 
 
@@ -51,7 +51,7 @@ def concatenate(tape: Tape, parts: list[Map]) -> Map:
     dtype = parts[0].data.dtype
     y = Buffer.empty((*shapes[0][:-1], channels), dtype)
     rows = y.size // channels
-    apart = [Layout.dense((rows, shape[-1]), dtype) for shape in shapes]
+    apart = [MemoryDesc.dense((rows, shape[-1]), dtype) for shape in shapes]
     joined = [layout._replace(strides=(channels, 1)) for layout in apart]
 
     def columns(whole: Buffer, index: int) -> Buffer:
@@ -123,7 +123,7 @@ def linear(tape: Tape, x: Map, layer: nn.Linear) -> Map:
     batch, (inputs, outputs) = x.data.shape[0], layer.weight.shape
     if x.data.shape[-1] != inputs:
         raise ValueError(f"a linear layer of {inputs} inputs was given {x.data.shape[-1]}")
-    xs, ws, ys = map(Layout.dense, ((batch, inputs), (inputs, outputs), (batch, outputs)))
+    xs, ws, ys = map(MemoryDesc.dense, ((batch, inputs), (inputs, outputs), (batch, outputs)))
     y = Buffer.empty((batch, 1, 1, outputs))
     matmul(xs, ws, ys)(x.data, Buffer.of_tensor(layer.weight), y)
     if layer.bias is not None:

@@ -2,11 +2,10 @@
 
 import importlib
 import importlib.util
-import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import cache, wraps
-from types import ModuleType
+from functools import cache
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ppcomo.config.paddleclas import NO_WEIGHTS, without_neutral
@@ -92,19 +91,19 @@ def _factory(name: str, arch: ModuleType) -> Callable[..., Any]:
 
 @cache
 def _wrap_build_model(arch: ModuleType) -> None:
-    """PaddleClas hands a factory neither the image size nor the mode, so a wrapper notes them."""
-    original = arch.build_model
+    """PaddleClas hands a factory neither the image size nor the mode, so a wrapper notes them.
 
-    @wraps(original)
-    def wrapper(config: Mapping[str, Any], mode: str = "train") -> Any:
-        token = _BUILDING.set((config.get("Global") or {}, mode))
+    It replaces the function's code, not its name, so that earlier imports of it are wrapped too.
+    """
+    function = arch.build_model
+    original = FunctionType(function.__code__, vars(arch), argdefs=function.__defaults__)
+
+    def wrapper(config: Any, mode: str = "train", *, original: Any, building: Any) -> Any:
+        token = building.set((config.get("Global") or {}, mode))
         try:
             return original(config, mode)
         finally:
-            _BUILDING.reset(token)
+            building.reset(token)
 
-    # Its engine, or the user's script, may have imported the function already, under any name.
-    for module in list(sys.modules.values()):
-        if isinstance(module, ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
-            names.update({name: wrapper for name, it in list(names.items()) if it is original})
+    function.__code__, function.__defaults__ = wrapper.__code__, wrapper.__defaults__
+    function.__kwdefaults__ = {"original": original, "building": _BUILDING}

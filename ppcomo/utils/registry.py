@@ -79,7 +79,7 @@ class Components(Registry[type[Component]]):
 
     def register(self, component: type[C]) -> type[C]:
         name = f"the {self.kind} {component.__name__}"
-        if not issubclass(component, self._base):
+        if not (isinstance(component, type) and issubclass(component, self._base)):
             raise UserError(f"{name} should be a subclass of {self._base.__name__}")
         own = [it for it in component.__mro__ if it is component or not _is_ours(it)]
         methods = {method for it in own for method in vars(it)}

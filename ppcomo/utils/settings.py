@@ -99,6 +99,8 @@ def _explain(error: ErrorDetails) -> str:
             problem = "is required"
         case "value_error":
             problem = str(context["error"])
+        case "too_long":
+            problem = f"takes at most {context['max_length']}, not {found}"
         case "model_type" | "dict_type":
             problem = f"should hold `key: value` settings, not {found}"
         case _:

@@ -1,6 +1,7 @@
 """A user's loss, optimiser, activation and combination, and clipping, against plain PyTorch."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import ppcomo
 from ppcomo.blueprints import parts
 from ppcomo.blueprints.activations import ACTIVATIONS, IDENTITY, RELU, Activation
 from ppcomo.config import load_config
+from ppcomo.dissect.probe import Probe
 from ppcomo.loss import LOSSES, Loss
 from ppcomo.loss.cross_entropy import CELoss
 from ppcomo.models.agreement import check_agreement
@@ -185,6 +187,8 @@ def test_relu_is_still_an_argument():
     assert parts.Conv(3, 4, relu=False) == parts.Conv(3, 4, activation=IDENTITY)
     assert parts.Residual((), (), False) == parts.Residual((), relu=False) != parts.Residual(())
     assert copy.copy(parts.Como(3, 4, relu=True)).activation == RELU == parts.Relu()
+    bare = parts.Conv(3, 4, relu=False)
+    assert (bare.relu, replace(bare, relu=True).relu, replace(bare, stride=2).relu) == (0, 1, 0)
     x = paddle.randn([2, 3, 8, 8])
     assert ppcomo.COMO(3, 4)(x).min() < 0 == ppcomo.COMO(3, 4, relu=True)(x).min()
 
@@ -287,3 +291,53 @@ def test_an_optimiser_for_one_backend_is_refused_by_the_other(monkeypatch):
 def test_a_setting_may_follow_a_bare_name():
     config = load_config(TINY, ["Arch.activation=Leaky", "Arch.activation.slope=0.5"])
     assert config.Arch.activation == {"name": "Leaky", "slope": 0.5}
+
+
+def test_the_layer_takes_its_parts_by_name():
+    layer, x = (
+        ppcomo.COMO(3, 4, combine="SoftMaximum", activation="Leaky"),
+        paddle.randn([2, 3, 8, 8]),
+    )
+    y = np.logaddexp(*(it.numpy() for it in layer.responses(x)))
+    np.testing.assert_allclose(layer(x).numpy(), np.maximum(y, 0.1 * y), atol=1e-5)
+
+
+def keeping(value):
+    def update(self, parameter, lr, xp):
+        parameter.state["slot"] = value
+        return lr * parameter.weight.grad
+
+    return update
+
+
+@pytest.mark.parametrize(
+    ("update", "said"),
+    [
+        *((keeping(it), r"state\['slot'\], which can't be saved") for it in (None, {}, [1], "a")),
+        (lambda self, parameter, lr, xp: None, "should return the tensor"),
+    ],
+)
+def test_a_slip_in_an_update_is_named_at_the_first_step(monkeypatch, update, said):
+    kind = type("Mine", (Optimizer,), {"update": update, "__module__": __name__})
+    monkeypatch.setitem(OPTIMIZERS.entries, "Mine", kind)
+    with pytest.raises(UserError, match=said):
+        weights_after(start("Optimizer.name=Mine"), [0])
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda self, z, t, xp: None, "a loss for each image"),
+        (lambda self, z, t, xp: -t * xp.nn.functional.log_sigmoid(z), "numpy has no nn"),
+        (lambda self, z, t, xp: -t * xp.log_softmax(z, 0), "the last axis"),
+    ],
+)
+def test_a_slip_in_a_loss_is_named(cli, folders, monkeypatch, call, said):
+    kind = type("Mine", (Loss,), {"__call__": call, "__module__": __name__})
+    monkeypatch.setitem(LOSSES.entries, "Mine", kind)
+    cli("train", "-c", TINY, o={"Loss.Train": "[Mine]"}).refused(said)
+
+
+def test_no_split_wins_under_another_combination():
+    assert len(Probe(start()).como_layers) == 3
+    assert not Probe(start("Arch.combine=SoftMaximum")).como_layers

@@ -10,11 +10,11 @@ import pytest
 
 from ppcomo import process
 from ppcomo.benchmark import commands
-from ppcomo.benchmark.timing import Options, interleave, interleave_processes
+from ppcomo.benchmark.timing import BenchmarkOptions, interleave, interleave_processes
 from ppcomo.process import thread_count
 from ppcomo.utils.errors import RunError
 
-QUICK = Options(rounds=2, seconds=0)
+QUICK = BenchmarkOptions(rounds=2, seconds=0)
 
 
 @pytest.fixture(autouse=True)

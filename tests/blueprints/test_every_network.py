@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 import torch
-from float64_step import assert_step_is_right, errors
+from float64_step import FACTORS, assert_step_is_right, errors
 from helpers import assert_same_arrays, randomise_norms
 
 from ppcomo import UserError, arch, build_model, onednn, torch_arch
@@ -98,16 +98,20 @@ def assert_same_step(model, twin, images):
 
 def check_network(name, size, **options):
     model, twin = twins(name, image_size=size, **options)
+    is_narrow = options["width"] < 64
     images = np.random.default_rng(0).standard_normal((4, 3, size, size))
     assert check_agreement(model, twin, images[:1].astype("float32")) < 1e-4
     if not onednn.unavailable_reason():
         tuned = copy.deepcopy(model)
         assert is_fusible(tuned)
         tuned.train()
-        assert_step_is_right(None, tuned, images.astype("float32"), "float32")
+        # Winograd's rounding adds up in the full-size VGG19_COMO, to 10.3 times stock Paddle's.
+        factors = FACTORS if is_narrow else {"float32": 20}
+        assert_step_is_right(None, tuned, images.astype("float32"), "float32", factors)
     model.to(dtype="float64")
     assert check_agreement(model, twin.double(), images[:1]) < 1e-9
-    assert_same_step(model, twin, images)
+    if is_narrow:  # The width changes the tuned kernels' methods, but not the twins' code.
+        assert_same_step(model, twin, images)
 
 
 @pytest.mark.parametrize("width", [4, pytest.param(64, marks=pytest.mark.full)])

@@ -159,6 +159,15 @@ def test_experiments_share_identical_runs_and_no_others(cli, trained, two_runs):
     assert "2 of 2 runs" in cli("reproduce", "mine.yaml", "--dry-run", o=moved).out
 
 
+def test_new_runs_follow_the_defaults_of_a_stored_baseline(cli, trained, two_runs):
+    once, as_in_0_2 = {"Global.epochs": 1}, {"Global.precise_bn": False}
+    Path("first.yaml").write_text(QUEUE.replace(", VGG11_COMO", ""))
+    cli("reproduce", "first.yaml", o=once | as_in_0_2).ok()
+    for _ in range(2):
+        assert cli("reproduce", "mine.yaml", o=once).ok().out.count("gain on plain") == 1
+    assert [config.Global.precise_bn for config in trained] == [False, False]
+
+
 def test_settings_added_since_leave_the_names_of_stored_runs_alone(monkeypatch):
     monkeypatch.setattr(jobs, "code_of", lambda config: {})
     small = ["Global.epochs=1", "Arch.width=4", "Global.seed=1"]

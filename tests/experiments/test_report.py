@@ -405,3 +405,11 @@ def test_a_report_does_without_a_baseline_that_has_not_finished_yet(monkeypatch)
     runs = [Run.read(write_run("VGG11_COMO", 70))]
     Report(baseline="COMO, 4 splits")(runs, Path("here"))
     assert "gain on plain" in Path("here/report.md").read_text()
+
+
+def test_a_run_whose_part_is_not_imported_is_left_out(cli):
+    write_run("VGG11", 60), write_run("VGG11_COMO", 61)
+    config = Path("runs/1/config.yaml")
+    config.write_text(config.read_text().replace("combine: Max", "combine: Gone"))
+    assert "Gone is not a known combination" in cli("report", "runs").ok().err
+    cli("report", "runs/1").refused("Gone", "--import")

@@ -85,10 +85,11 @@ from paddleclas.ppcls.arch import build_model
 from paddleclas.ppcls.arch import build_model as under_another_name
 from paddleclas.ppcls import arch
 
+held = [build_model]
 ppcomo.plugin.register()
 ppcomo.plugin.register()
 section = {"name": "ResNet18_COMO", "class_num": 5, "width": 4}
-for build in (build_model, under_another_name, arch.build_model):
+for build in (build_model, under_another_name, arch.build_model, *held):
     model = build({"Global": {"image_shape": [3, 32, 32]}, "Arch": section}, mode="eval")
     assert (model.stem[0].conv.weight.shape[-1], model.for_training) == (3, False)
 """

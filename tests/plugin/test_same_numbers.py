@@ -265,7 +265,7 @@ def test_loss(settings, share):
     shares = share * one_hot[labels] + (1 - share) * one_hot[labels + 1]
     theirs = from_checkout("loss").build_loss([{"CELoss": {"weight": 1.0, **settings}}])
     expected = theirs(*map(paddle.to_tensor, (logits, labels[:, None] if share == 1 else shares)))
-    tally = RunningMetrics.of([])
+    metrics = RunningMetrics.of([])
     loss = CELoss(**settings)
-    tally.add(logits, labels, loss.total(logits, loss.targets(shares)))
-    assert tally.loss == pytest.approx(float(expected["loss"]), rel=1e-6)
+    metrics.add(logits, labels, loss.total(logits, loss.targets(shares)))
+    assert metrics.loss == pytest.approx(float(expected["loss"]), rel=1e-6)

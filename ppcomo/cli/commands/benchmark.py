@@ -33,12 +33,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from ppcomo.benchmark.timing import Options, describe_machine
+    from ppcomo.benchmark.timing import BenchmarkOptions, describe_machine
 
     for name in args.suites:
         if name not in SUITES:
             raise UserError(f"{name} is not a suite. {suggest(name, SUITES)}")
-    options = Options(**{field: getattr(args, field) for field in Options.__dataclass_fields__})
+    options = BenchmarkOptions(
+        **{field: getattr(args, field) for field in BenchmarkOptions.__dataclass_fields__}
+    )
     print(describe_machine(), flush=True)
     for name in args.suites or DEFAULT_SUITES:
         suite = pkgutil.resolve_name(SUITES[name])

@@ -24,14 +24,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from ppcomo.experiments.report import write_report
-    from ppcomo.experiments.runs import Run, find_runs
+    from ppcomo.experiments.runs import Run, read_runs
     from ppcomo.experiments.variants import variant
     from ppcomo.models import list_models
 
     models = list_models()
     runs: dict[Path, Run] = {}
     for given in args.runs:
-        if not (found := [Run.read(folder) for folder in find_runs(given)]):
+        if not (found := read_runs(given)):
             raise UserError(f"{given} holds no run: a folder with config.yaml and metrics.jsonl")
         found.sort(key=lambda it: (models.index(it.config.Arch.name), variant(it.config)))
         runs |= {it.folder.resolve(): it for it in found}
