@@ -6,7 +6,7 @@ from concept_sets import random_samples, read_records, write_set
 from helpers import TINY
 
 from ppcomo.benchmark import dissection
-from ppcomo.benchmark.timing import Options
+from ppcomo.benchmark.timing import BenchmarkOptions
 
 QUICK = {"Global.epochs": 1, "Arch.width": 4, "Global.use_visualdl": False}
 
@@ -55,6 +55,6 @@ def test_real_masks_are_read_as_their_makers_counted_them(cli, shared, tiny_run)
 @pytest.mark.full
 def test_the_benchmark_finds_that_memory_stays_level(monkeypatch):
     monkeypatch.setattr(dissection, "IMAGES", 32)
-    table = dissection.dissection(Options(rounds=1))
+    table = dissection.dissection(BenchmarkOptions(rounds=1))
     once, tenfold = map(float, re.findall(r"([\d.]+) GB", table))
     assert tenfold < min(2, 1.1 * once)
