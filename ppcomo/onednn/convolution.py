@@ -3,6 +3,7 @@
 from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from math import ceil, prod
+from operator import add
 
 import numpy as np
 
@@ -52,13 +53,18 @@ class Convolution:
     padding: tuple[int, ...] = (0, 0)
     groups: int = 1
     epilogue: Epilogue = Epilogue()
+    dilation: tuple[int, ...] = (1, 1)
+    padding_after: tuple[int, ...] | None = None
+    """Below and to the right, where it differs from `padding`."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         batch, *size, _ = self.input_shape
         filters, _, *kernel = self.weight_shape
-        axes = zip(size, kernel, self.stride, self.padding, strict=True)
-        return batch, *((n + 2 * pad - k) // step + 1 for n, k, step, pad in axes), filters
+        pads = map(add, self.padding, self.padding_after or self.padding)
+        axes = zip(size, pads, kernel, self.dilation, self.stride, strict=True)
+        sides = ((n + pad - (k - 1) * gap - 1) // step + 1 for n, pad, k, gap, step in axes)
+        return batch, *sides, filters
 
     def pack(self, weight: Buffer) -> Buffer:
         """`weight` in the form that `forward` takes."""
@@ -78,7 +84,8 @@ class Convolution:
         return dx
 
     def weight_gradient(self, x: Buffer, dy: Buffer, out: Buffer) -> None:
-        skips = self.weight_shape[2:] == (1, 1) and self.padding == (0, 0) and self.stride != (1, 1)
+        unpadded = not any(self.padding + (self.padding_after or ()))
+        skips = self.weight_shape[2:] == (1, 1) and unpadded and self.stride != (1, 1)
         if skips and self.dtype == "float32" and self.input_shape[-1] % _CHANNEL_BLOCK:
             # Left to drop the skipped pixels itself, oneDNN 3.6 overruns its scratch memory.
             x = Buffer.of_array(np.asarray(x)[:, :: self.stride[0], :: self.stride[1]])
@@ -108,7 +115,8 @@ def _primitive(conv: Convolution, result: Arg) -> Primitive:
     y = MemoryDesc.nhwc(conv.output_shape, conv.dtype)
     weight_dtype = "float32" if result == Arg.DIFF_WEIGHTS else conv.dtype
     head = _DIRECT, x, MemoryDesc(conv._weights.shape, weight_dtype).describe()
-    tail = y.describe(), dims(*conv.stride), dims(0, 0), dims(*conv.padding), dims(*conv.padding)
+    gaps, after = [it - 1 for it in conv.dilation], conv.padding_after or conv.padding
+    tail = y.describe(), dims(*conv.stride), dims(*gaps), dims(*conv.padding), dims(*after)
     if result == Arg.DST:
         has_bias, has_residual, relu = astuple(conv.epilogue)
         roles = [Arg.SRC, Arg.WEIGHTS, result]
@@ -288,6 +296,8 @@ def fastest(conv: Convolution, threads: int) -> Convolution:
     """The method for `conv`. Shapes decide, never timings, so that runs repeat."""
     # Matrix units outrun anything that these kernels can do with vectors.
     if conv.groups > 1 or (conv.dtype == "bfloat16" and library.has(library.Isa.AMX)):
+        return conv
+    if conv.dilation != (1, 1) or conv.padding_after not in (None, conv.padding):
         return conv
     filters, channels, *kernel = conv.weight_shape
     if tile := _best_tile(conv, threads):

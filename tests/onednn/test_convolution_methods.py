@@ -32,19 +32,21 @@ def operands(conv):
 
 def by_definition(conv, x, weight, dy):
     """The output, and the gradients of the input and of the weights."""
-    (pad, _), (stride, _), (_, height, width, _) = conv.padding, conv.stride, x.shape
-    padded = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    (top, left), (bottom, right) = conv.padding, conv.padding_after or conv.padding
+    padded = np.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)])
+    (down, across), (high, wide) = conv.stride, conv.dilation
+    reach = (weight.shape[2] - 1) * high + 1, (weight.shape[3] - 1) * wide + 1
 
     def windows(array):
-        every = sliding_window_view(array, weight.shape[2:], (1, 2), writeable=True)
-        return every[:, ::stride, ::stride]
+        every = sliding_window_view(array, reach, (1, 2), writeable=True)
+        return every[:, ::down, ::across, :, ::high, ::wide]
 
     dx = np.zeros_like(padded)
     for i, j in np.ndindex(weight.shape[2:]):
         windows(dx)[..., i, j] += dy @ weight[..., i, j]
     return (
         np.tensordot(windows(padded), weight, ([3, 4, 5], [1, 2, 3])),
-        dx[:, pad : pad + height, pad : pad + width],
+        dx[:, top : top + x.shape[1], left : left + x.shape[2]],
         np.tensordot(dy, windows(padded), ([0, 1, 2], [0, 1, 2])),
     )
 
@@ -72,6 +74,21 @@ def assert_right(conv):
 )
 def test_odd_shape(method, stride, dtype):
     assert_right(method((13, 15, 10, 21), (83, 21, 3, 3), dtype, (stride, stride), (1, 1)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": (1, 1), "dilation": (2, 3)},
+        {"padding": (2, 2), "dilation": (2, 2), "stride": (2, 1)},
+        {"padding": (0, 0), "padding_after": (1, 1), "stride": (2, 2)},
+        {"padding": (1, 1), "padding_after": (0, 2)},
+    ],
+    ids=str,
+)
+def test_dilation_and_uneven_padding(options, dtype):
+    assert_right(fastest(Convolution((5, 14, 12, 67), (83, 67, 3, 3), dtype, **options), 2))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
