@@ -1,0 +1,1 @@
+"""A network as the operations that its `forward` really runs, and the passes over that graph."""
