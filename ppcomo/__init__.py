@@ -7,8 +7,8 @@ from ppcomo.utils.version import __version__
 
 if TYPE_CHECKING:
     from ppcomo.arch.como import COMO
-    from ppcomo.arch.expansion import expand
     from ppcomo.deploy.predictor import Predictor
+    from ppcomo.graph.expansion import expand
     from ppcomo.models import build_model, list_models, load_weights, register_model, save_weights
     from ppcomo.utils.errors import UserError
 
@@ -30,7 +30,7 @@ _HOMES = {
     "Predictor": "deploy.predictor",
     "UserError": "utils.errors",
     "build_model": "models",
-    "expand": "arch.expansion",
+    "expand": "graph.expansion",
     "list_models": "models",
     "load_weights": "models",
     "register_model": "models",

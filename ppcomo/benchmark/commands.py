@@ -160,8 +160,8 @@ def _functions(work: Workload, folder: Path) -> Timings:
     """Each one's first call, once Paddle is imported. The peers are Paddle's own functions."""
     import paddle
 
-    from ppcomo.arch.expansion import expand
     from ppcomo.deploy.predictor import Predictor
+    from ppcomo.graph.expansion import expand
 
     build = partial(build_model, class_num=CLASSES, image_size=work.side, width=work.width)
     model, plain = build(work.model), build(work.model.removesuffix("_COMO"))

@@ -4,24 +4,42 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from ppcomo.graph import operations
+from ppcomo.graph.batch_size import watching_batch_size
 from ppcomo.graph.interception import intercepting, tensors_in
-from ppcomo.graph.nodes import Graph
+from ppcomo.graph.nodes import Graph, Shape
 from ppcomo.graph.recording import Recorder, Result, Unsupported
 from ppcomo.utils.hooks import named_layers
+
+_READ_ONLY_THE_SHAPE = ("shape", "shape64", "numel", "full_like", "empty_like")
+
+
+class Call(NamedTuple):
+    """One run of a layer's `forward`, without its hooks. The numbers are positions in the graph."""
+
+    name: str
+    layer: nn.Layer
+    input: int
+    output: int
+    nodes: range
 
 
 @dataclass
 class Trace(Graph):
     """Node 0 is the images. What doesn't depend on them is an input, with its value."""
 
-    layers: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    """For each operation, the names of the layers whose `forward` it ran in, outermost first."""
+    calls: list[Call] = field(default_factory=list)
+    """In the order in which they end. Of several inputs or outputs, each has the first."""
+    users: dict[int, set[str]] = field(default_factory=dict)
+    """By a tensor's `id`, the layers whose own code read it, in the graph or outside."""
+    may_branch: bool = False
+    """Whether Python saw the data or the batch size, so that other images may take another path."""
 
 
 @contextmanager
@@ -37,13 +55,23 @@ def evaluating(model: nn.Layer) -> Iterator[None]:
             layer.training = mode
 
 
-def trace(model: nn.Layer, images: Tensor) -> Trace:
-    """What `model` does to `images` in evaluation mode. It is left as it was."""
+def noise(shape: Shape, dtype: Any = "float32") -> Tensor:
+    """Images to trace with. Drawing them leaves Paddle's random state alone."""
+    return paddle.to_tensor(np.random.default_rng(0).standard_normal(shape), dtype)
+
+
+def trace(model: nn.Layer, images: Tensor, *, any_batch_size: bool = False) -> Trace:
+    """What `model` does to `images` in evaluation mode. It is left as it was.
+
+    With `any_batch_size`, a test of the batch size in Python becomes an `unknown` node.
+    """
     tracer = _Tracer(images)
     with ExitStack() as stack, evaluating(model), paddle.no_grad(), intercepting(tracer.run):
+        if any_batch_size:
+            stack.enter_context(watching_batch_size(tracer.is_traced, tracer.note_batch_size))
         for name, layer in named_layers(model, include_self=True).items():
             stack.callback(layer.register_forward_pre_hook(partial(tracer.enter, name)).remove)
-            leaving = layer.register_forward_post_hook(tracer.leave)
+            leaving = layer.register_forward_post_hook(partial(tracer.leave, name))
             stack.callback(leaving.remove)
             layer._forward_post_hooks.move_to_end(leaving._hook_id, last=False)
         outputs = model(images)
@@ -57,29 +85,48 @@ class _Tracer(Recorder):
     def __init__(self, images: Tensor) -> None:
         super().__init__()
         self.graph = Trace()
-        self.position(images)
+        self._images = Result(self.position(images), tuple(images.shape))
         self._traced = {id(images): images}  # Held, so that no other tensor gets the same `id`.
-        self._layers: tuple[str, ...] = ()
+        self._running: list[tuple[str, int | None, int]] = [("", None, 0)]
 
-    def enter(self, name: str, *_: Any) -> None:
-        self._layers += (name,)
+    def is_traced(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._traced
 
-    def leave(self, *_: Any) -> None:
-        self._layers = self._layers[:-1]
+    def note_batch_size(self) -> None:
+        self.graph.may_branch = True
+        self.add("unknown", [self._images], (), "a test of the batch size", "it runs in Python")
+
+    def enter(self, name: str, _layer: nn.Layer, inputs: tuple) -> None:
+        self._running.append((name, self._first(inputs), len(self.graph.nodes)))
+
+    def leave(self, name: str, layer: nn.Layer, _inputs: tuple, outputs: Any) -> None:
+        while (entry := self._running.pop())[0] != name:
+            pass  # That layer raised an error, which this one caught.
+        _, source, start = entry
+        if (output := self._first(outputs)) is not None:
+            nodes = range(start, len(self.graph.nodes))
+            source = output if source is None else source
+            self.graph.calls.append(Call(name, layer, source, output, nodes))
+
+    def _first(self, value: Any) -> int | None:
+        return next(map(self.position, tensors_in(value)), None)
 
     def run(self, name: str, function: Callable, arguments: tuple, options: dict[str, Any]) -> Any:
-        operands, count = list(tensors_in((arguments, options))), len(self.graph.nodes)
+        operands: list[Any] = list(tensors_in((arguments, options)))
+        for it in operands:
+            self.graph.users.setdefault(id(it), set()).add(self._running[-1][0])
         returned = function(*arguments, **options)
-        if name == "place" or not any(id(it) in self._traced for it in operands):
+        if name == "place" or not any(map(self.is_traced, operands)):
             return returned
-        tensors = list(tensors_in(returned))
+        tensors = operands[:1] if returned is None else list(tensors_in(returned))  # As `copy_`.
         try:
             results = operations.record(self, name, arguments, options)
             results = [results] if isinstance(results, Result) else list(filter(None, results))
         except Unsupported as why:
-            tensors = tensors or operands[:1]  # It may have read or changed that one.
-            results = [self.add("unknown", operands, it.shape, name, str(why)) for it in tensors]
+            self.graph.may_branch |= not tensors
+            sources = [self._images] if name in _READ_ONLY_THE_SHAPE else operands
+            shapes = [it.shape for it in tensors] or [()]
+            results = [self.add("unknown", sources, it, name, str(why)) for it in shapes]
         for tensor, result in zip(tensors, results, strict=False):
             self._traced[id(tensor)], self.positions[id(tensor)] = tensor, result.position
-        self.graph.layers |= dict.fromkeys(range(count, len(self.graph.nodes)), self._layers)
         return returned

@@ -47,7 +47,7 @@ def measure(model: Any, image_size: int) -> dict[str, Cost]:
     """The cost of each layer of a Paddle model that runs, by its name. The whole model's is ''."""
     import paddle
 
-    from ppcomo.arch.dataflow import evaluating
+    from ppcomo.graph.tracing import evaluating
 
     layers = named_layers(model, include_self=True)
     outputs: dict[Any, tuple[int, ...]] = {}

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,15 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from ppcomo.arch import como_layers, get_weights, set_weights
+from ppcomo.arch import como_layers, set_weights
 from ppcomo.arch.como import COMO
-from ppcomo.arch.dataflow import Call, evaluating, record_calls
 from ppcomo.arch.layers import ConvNormAct
-from ppcomo.arch.reductions import reduction_layers
 from ppcomo.blueprints.activations import IDENTITY
 from ppcomo.blueprints.registry import MODELS
+from ppcomo.graph.folding import own_batch_norms, unit_weights, without_norm
+from ppcomo.graph.interception import tensors_in
+from ppcomo.graph.reductions import conv_calls, reduction_layers
+from ppcomo.graph.tracing import Call, evaluating, noise, trace
 from ppcomo.utils.arrays import relative_difference
 from ppcomo.utils.errors import UserError, suggest
 from ppcomo.utils.logs import showing_info
@@ -47,8 +49,8 @@ def expand(
         raise UserError(f"splits should be a whole number from 1, not {splits!r}")
     images = _probe(model, image_size)
     expected = _outputs(model, images)
-    calls = record_calls(model, images)
-    chosen = reduction_layers(calls) if layers is None else _named(model, calls, layers)
+    graph = trace(model, images)
+    chosen = reduction_layers(graph) if layers is None else _named(model, conv_calls(graph), layers)
     if not chosen:
         already = " It has COMO layers already." if como_layers(model) else ""
         raise UserError(
@@ -57,7 +59,8 @@ def expand(
             "convolutions to expand, as `layers=[...]`."
         )
 
-    sites = [_site(model, call, calls) for call in {id(it.layer): it for it in chosen}.values()]
+    norms = own_batch_norms(graph)
+    sites = [_site(model, call, norms) for call in {id(it.layer): it for it in chosen}.values()]
     # Given as already copied, a new layer takes the old one's place wherever that is referred to.
     replacements = {id(old): new for site in sites for old, new in _replacements(site, splits)}
     wider = copy.deepcopy(model, replacements)
@@ -87,28 +90,20 @@ class _Site:
     """Our own layer around the two, which is replaced whole."""
 
 
-def _site(model: nn.Layer, call: Call, calls: list[Call]) -> _Site:
+def _site(model: nn.Layer, call: Call, norms: dict[nn.Layer, nn.Layer]) -> _Site:
     parent_name = call.name.rpartition(".")[0]
     parent = dict(model.named_sublayers(include_self=True))[parent_name]
     if type(parent) is ConvNormAct:
         norm = None if isinstance(parent.bn, nn.Identity) else parent.bn
         return _Site(parent_name, call.layer, norm, parent)
-    readers = [it for it in calls if any(source.layer is call.layer for source in it.sources)]
-    norm = readers[0].layer if readers else None
-    is_own = (
-        type(norm) in (nn.BatchNorm2D, nn.BatchNorm)
-        and getattr(norm, "_act", None) in (None, "relu")
-        and readers == [it for it in calls if it.layer is norm]
-        and all(it.direct for it in readers)
-    )
-    return _Site(call.name, call.layer, norm if is_own else None, None)
+    return _Site(call.name, call.layer, norms.get(call.layer), None)
 
 
 def _replacements(site: _Site, splits: int) -> Iterator[tuple[nn.Layer, nn.Layer]]:
     como = _como(site, splits)
     yield site.unit or site.conv, como
     if site.norm and not site.unit:
-        yield site.norm, nn.ReLU() if getattr(site.norm, "_act", None) else nn.Identity()
+        yield site.norm, without_norm(site.norm)
 
 
 def _como(site: _Site, splits: int) -> COMO:
@@ -118,13 +113,7 @@ def _como(site: _Site, splits: int) -> COMO:
     if kernel == [1, 1] and (isinstance(conv._padding, str) or not np.any(conv._padding)):
         kernel, geometry = [3, 3], {"padding": 1}
 
-    old = {"conv": conv, "bn": norm} if norm else {"conv": conv}
-    weights = {f"{name}.{k}": v for name, it in old.items() for k, v in get_weights(it).items()}
-    zeros = np.zeros(channels, weights["conv.weight"].dtype)
-    weights = (
-        {"bn.weight": zeros + 1, "bn.bias": zeros} if norm else {"conv.bias": zeros}
-    ) | weights
-
+    weights = unit_weights(conv, norm)
     como = COMO(
         conv._in_channels,
         channels,
@@ -143,21 +132,23 @@ def _como(site: _Site, splits: int) -> COMO:
     if norm:
         como.bn = nn.BatchNorm2D(splits * channels, norm._momentum, norm._epsilon)
         como.bn._use_global_stats = norm._use_global_stats or None
-    if zeros.dtype != np.float32:
+    if conv.weight.dtype != paddle.float32:
         como.to(dtype=conv.weight.dtype)
     set_weights(como, split_unit(weights, splits, conv._groups, tuple(kernel)))
     como.training = conv.training
-    for name, layer in old.items():
-        _train_alike(getattr(como, name), layer)
+    _train_alike(como.conv, conv)
+    if norm:
+        _train_alike(como.bn, norm)
     return como
 
 
 def _train_alike(new: nn.Layer, old: nn.Layer) -> None:
-    """Keep the mode, what is frozen, and each parameter's own rate and weight decay."""
+    """Keep the mode, what is frozen, and each parameter's name, rate and weight decay."""
     new.training = old.training
     for name in ("weight", "bias"):
         if (ours := getattr(new, name)) is not None and (theirs := getattr(old, name)) is not None:
-            ours.stop_gradient = theirs.stop_gradient
+            ours.name = paddle.utils.unique_name.generate(f"{theirs.name}_como")
+            ours.stop_gradient, ours.need_clip = theirs.stop_gradient, theirs.need_clip
             ours.optimize_attr, ours.regularizer = dict(theirs.optimize_attr), theirs.regularizer
 
 
@@ -182,21 +173,16 @@ def _probe(model: nn.Layer, image_size: int | tuple[int, int]) -> Tensor:
     if any(conv._data_format != "NCHW" for conv in convs):
         raise UserError("COMO needs the data format NCHW; build the model with that")
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
-    pixels = np.random.default_rng(0).standard_normal((1, convs[0]._in_channels, *size))
-    return paddle.to_tensor(pixels, convs[0].weight.dtype)
+    # The first convolution to be made is not always the one that reads the image.
+    stems = (it for it in convs if convs[0]._in_channels > 4 and it._in_channels == 3)
+    stem = next(stems, convs[0])
+    return noise((1, stem._in_channels, *size), stem.weight.dtype)
 
 
 def _outputs(model: nn.Layer, images: Tensor) -> list[np.ndarray]:
-    def arrays(value: Any) -> list[np.ndarray]:
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        if isinstance(value, list | tuple):
-            return [array for item in value for array in arrays(item)]
-        return [value.numpy().astype(np.float64)] if isinstance(value, Tensor) else []
-
     try:
         with evaluating(model), paddle.no_grad():
-            return arrays(model(images))
+            return [it.numpy().astype(np.float64) for it in tensors_in(model(images))]
     except (ValueError, RuntimeError, AssertionError) as error:
         raise UserError(
             f"the model doesn't run on images of shape {list(images.shape)}; pass the "
