@@ -1,10 +1,12 @@
 """`ppcomo benchmark`. A suite is a function that returns a table; its docstring is the title."""
 
 SUITES = {
+    "accelerate": "ppcomo.benchmark.backbones:accelerate",
     "commands": "ppcomo.benchmark.commands:commands",
     "dissection": "ppcomo.benchmark.dissection:dissection",
     "evaluation": "ppcomo.benchmark.networks:evaluation",
     "input": "ppcomo.benchmark.input:input_pipeline",
+    "paddleclas": "ppcomo.benchmark.backbones:paddleclas",
     "serving": "ppcomo.benchmark.serving:serving",
     "startup": "ppcomo.benchmark.commands:startup",
     "training": "ppcomo.benchmark.networks:training",

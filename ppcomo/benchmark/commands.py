@@ -1,5 +1,6 @@
 """The suites that time whole commands, and the public functions."""
 
+import json
 import logging
 import os
 from collections import defaultdict
@@ -10,7 +11,7 @@ from string import Template
 from subprocess import STDOUT
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ppcomo.benchmark.samples import CLASSES, write_concept_set, write_list
 from ppcomo.benchmark.timing import BenchmarkOptions, interleave, seconds_per_call, start_python
@@ -42,7 +43,7 @@ CONFIG = Template("""
 Global: {epochs: 1, image_shape: [3, $side, $side], device: cpu, output_dir: run,
   save_inference_dir: export, save_interval: 10, eval_during_train: true, eval_interval: 1,
   print_batch_step: 50, pretrained_model: null, checkpoints: null, use_visualdl: false}
-Arch: {name: $model, class_num: $classes, width: $width}
+Arch: $arch
 Loss: {Train: [CELoss: {weight: 1.0}], Eval: [CELoss: {weight: 1.0}]}
 Metric: {Train: [TopkAcc: {topk: [1, 5]}], Eval: [TopkAcc: {topk: [1, 5]}]}
 Optimizer: {name: Momentum, momentum: 0.9, lr: {name: Cosine, learning_rate: 0.001}}
@@ -74,6 +75,13 @@ Infer:
   PostProcess: {name: Topk, topk: 5}
 """)
 """In full, and with PaddleClas's own transforms, so that it reads this too."""
+
+
+def write_job(folder: Path, arch: dict[str, Any], side: int, images: int, batch: int) -> None:
+    """job.yaml, for the list that `write_list` has put in photos/."""
+    sizes = {"side": side, "resize": round(side * 256 / 224), "images": images, "batch": batch}
+    config = CONFIG.substitute(sizes, arch=json.dumps(arch | {"class_num": CLASSES}))
+    (folder / "job.yaml").write_text(config)
 
 
 def startup(options: BenchmarkOptions) -> str:
@@ -113,24 +121,30 @@ def commands(options: BenchmarkOptions) -> str:
     return f"{table}\n\nThe commands' peer is the PaddleClas checkout in PADDLECLAS_SRC, if any."
 
 
+def timed_lines(*arguments: str, cwd: Path | None = None) -> Iterator[tuple[float, str]]:
+    """Each line that `python ARGUMENT...` prints, and the seconds so far. An empty one ends it."""
+    output, start = "", perf_counter()
+    with start_python(*arguments, cwd=cwd, stderr=STDOUT, text=True) as child:
+        for line in child.stdout:
+            yield perf_counter() - start, line
+            output += line
+        if child.wait():
+            raise RunError(f"python {' '.join(arguments)} failed: {output[-1000:]}")
+        yield perf_counter() - start, ""
+
+
 def _time_command(*arguments: str, cwd: Path | None = None, until: str | None = None) -> float:
     """Seconds until `ppcomo ARGUMENT...` exits or, with `until`, prints that."""
-    output, start = "", perf_counter()
-    with start_python("-m", "ppcomo", *arguments, cwd=cwd, stderr=STDOUT, text=True) as child:
-        for line in child.stdout:
-            if until and until in line:
-                return perf_counter() - start
-            output += line
-        if until or child.wait():
-            raise RunError(f"ppcomo {' '.join(arguments)} failed: {output[-1000:]}")
-        return perf_counter() - start
+    for seconds, line in timed_lines("-m", "ppcomo", *arguments, cwd=cwd):
+        if until in line if until else not line:
+            return seconds
+    raise RunError(f"ppcomo {' '.join(arguments)} never printed {until}")
 
 
 def _commands(work: Workload, folder: Path) -> Timings:
     write_list(folder / "photos", work.photo, ".jpg", work.images, work.images)
-    resize = round(work.side * 256 / 224)
-    config = CONFIG.substitute(work._asdict(), classes=CLASSES, resize=resize)
-    (folder / "job.yaml").write_text(config)
+    arch = {"name": work.model, "width": work.width}
+    write_job(folder, arch, work.side, work.images, work.batch)
     (folder / "queue.yaml").write_text("runs: [configs: job.yaml]")
     write_concept_set(folder / "concepts", work.images)
     seconds, source = partial(_time_command, cwd=folder), os.getenv("PADDLECLAS_SRC")
@@ -138,7 +152,7 @@ def _commands(work: Workload, folder: Path) -> Timings:
     apart = ["-o", "Global.output_dir=theirs", "-o", "Global.save_inference_dir=theirs"]
     for name in ("train", "eval", "infer", "export_model"):
         arguments = ("-c job.yaml" if name == "train" else trained).split()
-        theirs = "paddleclas", f"{source}/tools/{name}.py", *arguments, *apart
+        theirs = "paddleclas", "--no-accelerate", f"{source}/tools/{name}.py", *arguments, *apart
         yield name, seconds(name, *arguments), seconds(*theirs) if source else None
     network = f"--image-size {work.side} -o Arch.width={work.width}"
     for name, line in {

@@ -34,7 +34,7 @@ def dissection(options: timing.BenchmarkOptions) -> str:
     rows = []
     with TemporaryDirectory() as folder:
         sets = [write_concept_set(Path(folder, str(n)), IMAGES, repeats=n) for n in (1, 10)]
-        for model, size in options.networks("ResNet18", 224):
+        for model, size in options.networks(["ResNet18"], 224):
             config = options.config(model, size, 1000, f"Global.output_dir={folder}")
             peaks = [_peak(config.to_tree(), concepts) for concepts in sets]
             times = _times(config, sets[0], options.rounds)

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -44,9 +45,9 @@ class Case:
     precision: str
     size: int
     batch: int
-    training: bool
     options: BenchmarkOptions
     folder: str
+    training: bool = True
 
     def config(self, *settings: str) -> Config:
         SOURCES.register(Noise)  # Only in the contender's own process.
@@ -82,18 +83,24 @@ def without_como(case: Case, after_step: AfterStep) -> None:
     ours(replace(case, model=case.model.removesuffix("_COMO")), after_step)
 
 
-def pytorch(case: Case, after_step: AfterStep, *, keep_memory: bool = False) -> None:
-    """The loop that a PyTorch user would write, channels-last, on a batch that is ready."""
-    if keep_memory:
-        process.keep_freed_memory()
+def pytorch(case: Case, after_step: AfterStep) -> None:
+    options = case.config().model_options() | {"backend": "torch"}
+    pytorch_loop(partial(build_model, **options), case, after_step)
+
+
+def pytorch_loop(build: Callable[[], Any], case: Case, after_step: AfterStep) -> None:
+    """PyTorch at its best: channels-last, fused SGD, every core, our allocator, a ready batch."""
+    process.keep_freed_memory()
     import torch
 
     torch.set_num_threads(process.thread_count())
-    model = build_model(**case.config().model_options() | {"backend": "torch"})
+    model = build()
     model.to(memory_format=torch.channels_last).train(case.training)
     images = torch.randn(case.batch, case.size, case.size, 3).permute(0, 3, 1, 2)
     labels = torch.randint(CLASSES, [case.batch])
-    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4)
+    optimizer = torch.optim.SGD(
+        model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=True
+    )
     autocast = torch.autocast("cpu", torch.bfloat16, enabled=case.precision == "bf16")
     if not case.training:
         with torch.no_grad(), autocast:  # Entered once, so that it keeps the weights it has cast.
@@ -102,8 +109,10 @@ def pytorch(case: Case, after_step: AfterStep, *, keep_memory: bool = False) -> 
                 after_step(case.batch)
     while True:
         with autocast:
-            loss = torch.nn.functional.cross_entropy(model(images), labels)
-        loss.backward()
+            outputs = model(images)
+            outputs = outputs if isinstance(outputs, list) else [outputs]
+            first, *others = (torch.nn.functional.cross_entropy(it, labels) for it in outputs)
+        sum(others, first).backward()
         optimizer.step()
         optimizer.zero_grad()
         after_step(case.batch)
@@ -111,41 +120,56 @@ def pytorch(case: Case, after_step: AfterStep, *, keep_memory: bool = False) -> 
 
 PEERS: dict[str, tuple[str, str, Any]] = {
     "torch": ("PyTorch", "torch", pytorch),
-    "torch-malloc": ("PyTorch, our allocator", "torch", partial(pytorch, keep_memory=True)),
+    "torch-malloc": ("PyTorch", "torch", pytorch),
     "paddle": ("stock Paddle", "paddle", partial(ours, stock=True)),
     "plain": ("ppcomo without COMO", "paddle", without_como),
 }
 """By its name in `--peers`: a peer's title, the package that it needs, and its loop."""
-DEFAULT_PEERS = ("torch", "torch-malloc", "paddle")
+DEFAULT_PEERS = ("torch", "paddle")
 STOCK = PEERS["paddle"][0]
 """It runs as under PaddleClas: on one thread, and only in fp32."""
 
 
 def training(options: BenchmarkOptions) -> str:
     """Training: images a second, and peak memory"""
-    return _compare(options, training=True)
+    return _compare_with_peers(options, training=True)
 
 
 def evaluation(options: BenchmarkOptions) -> str:
     """Evaluation: images a second, and peak memory"""
-    return _compare(options, training=False)
+    return _compare_with_peers(options, training=False)
 
 
-def _compare(options: BenchmarkOptions, *, training: bool) -> str:
+def _compare_with_peers(options: BenchmarkOptions, *, training: bool) -> str:
     options.check_peers(PEERS)
-    if "int8" in options.precisions:
-        raise UserError("int8 is for the serving suite; networks train in fp32 or bf16")
     chosen = map(PEERS.__getitem__, options.peers or DEFAULT_PEERS)
     peers = {title: loop for title, package, loop in chosen if is_installed(package)}
+    defaults = ["ResNet18_COMO"], 32, 128
+    return compare(options, {"ppcomo": ours} | peers, defaults, training=training)
+
+
+def compare(
+    options: BenchmarkOptions,
+    contenders: Mapping[str, Callable[[Case, AfterStep], None]],
+    defaults: tuple[Sequence[str], int, int],
+    prepare: Callable[[Case], None] = lambda case: None,
+    *,
+    training: bool = True,
+) -> str:
+    """The table of ppcomo, which comes first, and its peers. `defaults`: models, pixels, batch."""
+    if "int8" in options.precisions:
+        raise UserError("int8 is for the serving suite; networks train in fp32 or bf16")
+    _, *peers = contenders
     rows, ratios = [], defaultdict(list)
     for precision, (model, size), batch in product(
         options.precisions or ["fp32"],
-        options.networks("ResNet18_COMO", 32),
-        options.batches or [128],
+        options.networks(*defaults[:2]),
+        options.batches or defaults[2:],
     ):
         with TemporaryDirectory() as folder:
-            case = Case(model, precision, size, batch, training, options, folder)
-            loops = {title: partial(it, case) for title, it in ({"ppcomo": ours} | peers).items()}
+            case = Case(model, precision, size, batch, options, folder, training)
+            prepare(case)
+            loops = {title: partial(it, case) for title, it in contenders.items()}
             if precision != "fp32":
                 loops.pop(STOCK, None)
             results = interleave_processes(loops, options, one_thread=[STOCK])

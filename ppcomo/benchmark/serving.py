@@ -36,7 +36,8 @@ def serving(options: BenchmarkOptions) -> str:
     options.check_peers(PEERS)
     require_extra("onnx", "openvino", *(options.peers or PEERS))
     os.environ.setdefault("GLOG_minloglevel", "2")
-    networks = options.networks(*NETWORKS[0]) if options.models or options.sizes else NETWORKS
+    name, size = NETWORKS[0]
+    networks = options.networks([name], size) if options.models or options.sizes else NETWORKS
     columns = {}
     for name, size in networks:
         config = options.config(name, size, CLASSES)

@@ -43,8 +43,8 @@ class BenchmarkOptions:
     seconds: float = 1.0
     """The least length of one contender's turn."""
 
-    def networks(self, model: str, size: int) -> list[tuple[str, int]]:
-        return list(product(self.models or [model], self.sizes or [size]))
+    def networks(self, models: Sequence[str], size: int) -> list[tuple[str, int]]:
+        return list(product(self.models or models, self.sizes or [size]))
 
     def check_peers(self, known: Collection[str]) -> None:
         for peer in self.peers:

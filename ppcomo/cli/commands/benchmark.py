@@ -17,14 +17,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SUITE",
         help=f"any of {', '.join(SUITES)}; by default {', '.join(DEFAULT_SUITES)}",
     )
-    parser.add_argument("--models", nargs="+", default=[], help="such as ResNet50_COMO")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[],
+        help="such as ResNet50_COMO; for accelerate, also mobilenet_v2 or PPLCNet_x1_0",
+    )
     parser.add_argument("--sizes", nargs="+", type=positive, default=[], help="in pixels")
     parser.add_argument("--batches", nargs="+", type=positive, default=[], help="batch sizes")
     parser.add_argument(
         "--peers",
         nargs="+",
         default=[],
-        help="for training and evaluation, any of torch, torch-malloc, paddle and plain",
+        help="for training and evaluation, any of torch, paddle and plain",
     )
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16", "int8"], default=[])
     parser.add_argument("--rounds", type=positive, default=3, help="turns for each contender")

@@ -9,6 +9,12 @@ from ppcomo.utils.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-accelerate",
+        dest="accelerate",
+        action="store_false",
+        help="run the network on stock Paddle, not on the tuned CPU kernels",
+    )
     parser.add_argument("script", type=Path, help="in a PaddleClas checkout, or one of your own")
     parser.add_argument("arguments", nargs=REMAINDER, help="passed on to the script")
 
