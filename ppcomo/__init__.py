@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ppcomo.deploy.predictor import Predictor
     from ppcomo.graph.expansion import expand
     from ppcomo.models import build_model, list_models, load_weights, register_model, save_weights
+    from ppcomo.onednn.acceleration import accelerate
     from ppcomo.utils.errors import UserError
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Predictor",
     "UserError",
     "__version__",
+    "accelerate",
     "build_model",
     "expand",
     "list_models",
@@ -29,6 +31,7 @@ _HOMES = {
     "COMO": "arch.como",
     "Predictor": "deploy.predictor",
     "UserError": "utils.errors",
+    "accelerate": "onednn.acceleration",
     "build_model": "models",
     "expand": "graph.expansion",
     "list_models": "models",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -11,6 +12,16 @@ from paddle import Tensor
 
 ITEM_SIZES = {"uint8": 1, "bfloat16": 2, "float32": 4, "float64": 8}
 CACHE_LINE = 64
+
+planning: ContextVar[Any] = ContextVar("planning", default=None)
+"""The schedule that is being written. Meanwhile, new buffers get no memory and no kernel runs."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Bytes that get their address when a schedule runs. A buffer's own is relative to that."""
+
+    size: int
 
 
 @dataclass(slots=True)
@@ -24,7 +35,10 @@ class Buffer:
 
     @staticmethod
     def empty(shape: tuple[int, ...], dtype: str = "float32") -> Buffer:
-        memory = np.empty(prod(shape) * ITEM_SIZES[dtype] + CACHE_LINE, np.uint8)
+        size = prod(shape) * ITEM_SIZES[dtype]
+        if planning.get():
+            return Buffer(shape, dtype, 0, Slot(size))
+        memory = np.empty(size + CACHE_LINE, np.uint8)
         address = memory.ctypes.data
         return Buffer(shape, dtype, address + -address % CACHE_LINE, memory)
 
@@ -50,6 +64,8 @@ class Buffer:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
+        if isinstance(self.owner, Slot):
+            raise RuntimeError("a buffer in a schedule has no memory yet")
         typestr, data = np.dtype(self.dtype).str, (self.address, False)
         return {"version": 3, "shape": self.shape, "typestr": typestr, "data": data}
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
+from ppcomo.onednn import schedule
 from ppcomo.onednn.buffer import Buffer
 
 LIBRARIES = Path(paddle.__file__).parent / "libs"
@@ -204,7 +205,7 @@ class Primitive:
     """One operation on fixed shapes. Call it with a buffer for each of its `roles`."""
 
     def __init__(self, kind: str, arguments: tuple, roles: list[Arg], *post_ops: Any) -> None:
-        attributes = _attributes(*post_ops)
+        self._kind, attributes = kind, _attributes(*post_ops)
         self.description = Handle(f"{kind}_primitive_desc_create", *arguments, attributes)
         self._primitive = Handle("primitive_create", self.description)
         self._stream = Handle("stream_create", engine(), _IN_ORDER)
@@ -216,9 +217,13 @@ class Primitive:
 
     def __call__(self, *buffers: Buffer) -> None:
         scratch = Buffer.empty((self._scratch_bytes,), "uint8")
+        schedule.launch(self._kind, lambda _: self._run, (*buffers, scratch))
+
+    def _run(self, words: int) -> None:
+        addresses = (c_int64 * len(self._memories)).from_address(words)
         with self._lock:
-            for memory, buffer in zip(self._memories, (*buffers, scratch), strict=True):
-                call("memory_set_data_handle", memory, c_void_p(buffer.address))
+            for memory, address in zip(self._memories, addresses, strict=True):
+                call("memory_set_data_handle", memory, c_void_p(address))
             bindings = self._bindings
             call("primitive_execute", self._primitive, self._stream, len(bindings), bindings)
 

@@ -1,146 +1,192 @@
-"""Differentiable operations on maps. Each runs forward and records its backward step."""
+"""Convolution, pooling and matrix products: the differentiable operations that are no formula."""
 
-from itertools import accumulate
+from dataclasses import replace
+from functools import partial
+from math import ceil, prod
+from typing import Any
 
-import numpy as np
-from paddle import Tensor, nn
-
-from ppcomo.onednn.buffer import ITEM_SIZES, Buffer, view
-from ppcomo.onednn.convolution import Convolution
-from ppcomo.onednn.kernels import elementwise, windows
-from ppcomo.onednn.library import MemoryDesc, matmul, reorder
+from ppcomo.graph.nodes import Window
+from ppcomo.onednn import layout
+from ppcomo.onednn.buffer import Buffer
+from ppcomo.onednn.convolution import Convolution, fastest
+from ppcomo.onednn.formula import Formula, Shape, count, stored, total
+from ppcomo.onednn.fusion import dense, dtype_for, filling, produce, store, sums
+from ppcomo.onednn.kernels import pointwise, sliding
+from ppcomo.onednn.kernels.gemm import padded
+from ppcomo.onednn.library import Isa, MemoryDesc, has, matmul, threads
+from ppcomo.onednn.schedule import IfRead
 from ppcomo.onednn.tape import Map, Tape
 
+LARGEST_DEPTHWISE, MOST_DEPTHWISE_COPIES = 7, 4
+MOST_POINTWISE_WEIGHTS = 2**18
+"""With more, each block of pixels would fetch them from far away, and oneDNN is faster."""
 
-def convolve(tape: Tape, x: Map, conv: Convolution, weight: Tensor) -> Map:
-    def backward(dy: Buffer) -> None:
-        if tape.trains(weight):
-            conv.weight_gradient(x.data, dy, tape.new_gradient(weight))
-        if x.gradient:
-            x.gradient.add(conv.input_gradient(dy, Buffer.of_tensor(weight)))
 
-    y = conv.forward(x.data, conv.pack(Buffer.of_tensor(weight)))
+def convolve(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
+    return method_for(conv)(tape, x, weight, conv)
+
+
+def method_for(conv: Convolution) -> Any:
+    filters, depth, *kernel = conv.weight_shape
+    sizes = zip(conv.padding, kernel, strict=True)
+    if kernel == [1, 1] and conv.groups == 1 and not any(conv.padding + (conv.padding_after or ())):
+        if conv.input_shape[1:3] == (1, 1):
+            return lambda tape, x, weight, _: multiply(tape, x, weight, filters, transposed=True)
+        if conv.stride != (1, 1):
+            return _subsampled
+        on_matrix_units = conv.dtype == "bfloat16" and has(Isa.AMX)
+        if filters * depth <= MOST_POINTWISE_WEIGHTS and not on_matrix_units:
+            return _pointwise
+    elif depth == 1 < conv.groups and conv.dilation == (1, 1):
+        is_small = max(conv.stride) <= 2 and all(pad < k <= LARGEST_DEPTHWISE for pad, k in sizes)
+        if is_small and filters <= MOST_DEPTHWISE_COPIES * conv.groups:
+            return _depthwise if filters == conv.groups else _depthwise_copies
+    return on_stored_maps
+
+
+def on_stored_maps(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
+    conv, data, weights = fastest(conv, threads()), dense(x.data, conv.dtype), dense(weight.data)
+
+    def backward(gradient: Formula) -> list[Formula | None]:
+        dy, d_weight = dense(gradient, conv.dtype), weights.like()
+        if weight.learns:
+            conv.weight_gradient(data, dy, d_weight)
+        return [stored(conv.input_gradient(dy, weights)) if x.learns else None, stored(d_weight)]
+
+    return tape.record(stored(conv.forward(data, conv.pack(weights))), backward, x, weight)
+
+
+def _pointwise(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
+    filters, channels = conv.weight_shape[:2]
+    weights, dtype = dense(weight.data), conv.dtype
+    block = pointwise.ROWS * min(max(ceil(2**13 / (filters + channels) / pointwise.ROWS), 4), 8)
+
+    def prepare(product: pointwise.Product, transposed: bool) -> tuple[Buffer, Buffer]:
+        packed = Buffer.empty((product.packed_size,))
+        pointwise.pack(weights, packed, product=product, transposed=transposed)
+        return packed, Buffer.empty((threads(), pointwise.scratch_size(block, channels, filters)))
+
+    def backward(dy: Formula) -> list[Formula | None]:
+        product = pointwise.Product(filters, channels, dtype)
+        copies = Buffer.empty((threads(), filters, padded(channels)))
+        packed, scratch = prepare(product, transposed=False)
+        given = filling(dy), *((filling(x.data), copies) if weight.learns else (None, None)), packed
+        dx = _maybe(
+            x, lambda after: pointwise.backward(*given, after, scratch, block, product=product)
+        )
+        return [dx, _weight_gradient(weight, total(copies, (filters, 1, 1, channels)))]
+
+    product = pointwise.Product(channels, filters, dtype)
+    (packed, scratch), before = prepare(product, transposed=True), filling(x.data)
+    launch = partial(pointwise.forward, before, packed, product=product)
+    y = produce(conv.output_shape, lambda after: launch(after, scratch, block))
     return tape.record(y, backward, x, weight)
 
 
-def pool(tape: Tape, x: Map, down: windows.Axis, across: windows.Axis, average: bool) -> Map:
-    shape, to_x = x.data.shape, x.gradient
-    batch, _, _, channels = shape
-    if min(down.windows, across.windows) < 1:
-        raise ValueError(f"a map of {down.size} x {across.size} is too small for its pooling")
-    y = Buffer.empty((batch, down.windows, across.windows, channels), x.data.dtype)
-    winners = Buffer.empty(y.shape, "uint8") if to_x and not average else None
-    w = windows.Windows(down, across, channels)
-    windows.pool(x.data, y, winners, batch, w=w, mean=average)
-
-    def backward(dy: Buffer) -> None:
-        dx = Buffer.empty(shape, dy.dtype)
-        windows.pool_gradient(dy, dx, winners, batch, w=w)
-        if to_x:
-            to_x.add(dx)
-
-    return tape.record(y, backward, x)
+def _subsampled(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
+    """A strided 1 x 1 convolution. oneDNN 3.6's own overruns its scratch memory on some."""
+    x = pool(tape, x, Window((1, 1), conv.stride, (0, 0), (0, 0)), True, False)
+    return convolve(tape, x, weight, replace(conv, input_shape=x.data.shape, stride=(1, 1)))
 
 
-def concatenate(tape: Tape, parts: list[Map]) -> Map:
-    """Joins maps along the channels."""
-    shapes, gradients = [part.data.shape for part in parts], [part.gradient for part in parts]
-    if len({shape[:-1] for shape in shapes}) > 1:
-        raise ValueError(f"branches of different sizes can't be joined: NHWC {shapes}")
-    *starts, channels = accumulate((shape[-1] for shape in shapes), initial=0)
-    dtype = parts[0].data.dtype
-    y = Buffer.empty((*shapes[0][:-1], channels), dtype)
-    rows = y.size // channels
-    apart = [MemoryDesc.dense((rows, shape[-1]), dtype) for shape in shapes]
-    joined = [layout._replace(strides=(channels, 1)) for layout in apart]
+def _depthwise(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
+    channels, _, *kernel = conv.weight_shape
+    w, sizes = _windows(x.data.shape, conv.output_shape, kernel, conv.stride, conv.padding)
+    by_tap = layout.reshaped(weight.data, (1, *kernel, channels), "float32")
+    weights = dense(by_tap, "float32")
 
-    def columns(whole: Buffer, index: int) -> Buffer:
-        return Buffer((), dtype, whole.address + starts[index] * ITEM_SIZES[dtype], whole)
+    def backward(dy: Formula) -> list[Formula | None]:
+        copies, scratch = Buffer.empty((threads(), *kernel, w.pitch)), _scratch(w, sizes)
+        given = (
+            filling(dy, every_row=False),
+            *((filling(x.data), copies) if weight.learns else (None, None)),
+        )
+        launch = partial(sliding.depthwise_gradients, *given, weights, w=w)
+        dx = _maybe(x, lambda after: launch(after, scratch, sizes))
+        return [dx, _weight_gradient(weight, total(copies, by_tap.shape))]
 
-    def backward(dy: Buffer) -> None:
-        for index, gradient in enumerate(gradients):
-            if gradient:
-                dx = Buffer.empty(shapes[index], dtype)
-                reorder(joined[index], apart[index])(columns(dy, index), dx)
-                gradient.add(dx)
-
-    for index, part in enumerate(parts):
-        reorder(apart[index], joined[index])(part.data, columns(y, index))
-    return tape.record(y, backward, *parts)
+    launch = partial(sliding.depthwise, filling(x.data, every_row=False), weights, w=w)
+    y = produce(conv.output_shape, lambda after: launch(after, _scratch(w, sizes), sizes))
+    return tape.record(y, backward, x, weight)
 
 
-def mask(tape: Tape, x: Map, factors: Buffer) -> Map:
-    """x times constant `factors` of the same shape."""
-    y, to_x = x.data.like(), x.gradient
-    elementwise.multiply(x.data, factors, y, y.size)
+def _depthwise_copies(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
+    """With several filters for each channel, as in a depthwise COMO layer."""
+    filters, _, *kernel = conv.weight_shape
+    channels, taps = conv.groups, prod(kernel)
+    copies, single = filters // channels, replace(conv, weight_shape=(channels, 1, *kernel))
+    by_channel = layout.reshape(tape, weight, (channels, 1, 1, copies * taps))
+    parts = [layout.take(tape, by_channel, range(i * taps, (i + 1) * taps)) for i in range(copies)]
+    y = layout.concatenate(tape, [_depthwise(tape, x, it, single) for it in parts])
+    return layout.take(tape, y, [it % copies * channels + it // copies for it in range(filters)])
 
-    def backward(dy: Buffer) -> None:
-        elementwise.multiply(dy, factors, dy, dy.size)
-        if to_x:
-            to_x.add(dy)
 
+def pool(tape: Tape, x: Map, window: Window, average: bool, counts_padding: bool) -> Map:
+    batch, *size, channels = x.data.shape
+    shape = batch, *window.output_size(tuple(size)), channels
+    w, sizes = _windows(x.data.shape, shape, *window[:3])
+    winners = None if average else Buffer.empty(shape, "uint8")
+    constants = {"w": w, "counts_padding": counts_padding}
+
+    def backward(dy: Formula) -> list[Formula]:
+        launch = partial(sliding.pool_gradient, filling(dy, every_row=False), winners, **constants)
+        return [produce(x.data.shape, lambda after: launch(after, _scratch(w, sizes), sizes))]
+
+    given = filling(x.data, every_row=False), winners and IfRead(winners)
+    launch = partial(sliding.pool, *given, average=average, **constants)
+    y = produce(shape, lambda after: launch(after, _scratch(w, sizes), sizes))
     return tape.record(y, backward, x)
 
 
 def channel_means(tape: Tape, x: Map) -> Map:
-    """A float32 map of one pixel."""
-    shape, dtype, to_x = x.data.shape, x.data.dtype, x.gradient
-    batch, pixels, channels = extent = _extent(x.data)
-    sums = Buffer.empty((batch, 1, 1, channels))
-    elementwise.sum_pixels(x.data, None, sums, *extent)
+    batch, height, width, _ = x.data.shape
+    if height * width == 1:
+        return x
 
-    def backward(dy: Buffer) -> None:
-        dx = Buffer.empty(shape, dtype)
-        elementwise.spread(Buffer.of_array(np.asarray(dy) / pixels), None, dx, *extent)
-        if to_x:
-            to_x.add(dx)
+    def mean(of: Formula) -> Formula:
+        store(result := of / count(height * width))
+        return result
 
-    return tape.record(Buffer.of_array(np.asarray(sums) / pixels), backward, x)
+    y = mean(*sums(x.data, images=batch))
+    return tape.record(y, lambda dy: [mean(dy).spread(x.data.shape)], x)
 
 
-def gate(tape: Tape, x: Map, logits: Map) -> Map:
-    """x times the sigmoid of `logits`, a float32 map of one pixel."""
-    gates = 0.5 + 0.5 * np.tanh(0.5 * np.asarray(logits.data))
-    y, extent = x.data.like(), _extent(x.data)
-    if gates.shape[-1] != y.shape[-1]:
-        raise ValueError(f"{gates.shape[-1]} gates can't scale {y.shape[-1]} channels")
-    elementwise.spread(Buffer.of_array(gates), x.data, y, *extent)
-
-    def backward(dy: Buffer) -> None:
-        if logits.gradient:
-            sums = logits.data.like()
-            elementwise.sum_pixels(dy, x.data, sums, *extent)
-            logits.gradient.add(Buffer.of_array(np.asarray(sums) * gates * (1 - gates)))
-        if x.gradient:
-            elementwise.spread(Buffer.of_array(gates), dy, dy, *extent)
-            x.gradient.add(dy)
-
-    return tape.record(y, backward, x, logits)
-
-
-def linear(tape: Tape, x: Map, layer: nn.Linear) -> Map:
-    """A linear layer on a float32 map of one pixel."""
-    batch, (inputs, outputs) = x.data.shape[0], layer.weight.shape
-    if x.data.shape[-1] != inputs:
-        raise ValueError(f"a linear layer of {inputs} inputs was given {x.data.shape[-1]}")
+def multiply(tape: Tape, x: Map, weight: Map, outputs: int, transposed: bool = False) -> Map:
+    """Vectors by weights of [inputs, outputs], or their transpose, in float32."""
+    data, weights = dense(x.data), dense(weight.data)
+    batch, inputs = data.shape[0], data.shape[3]
     xs, ws, ys = map(MemoryDesc.dense, ((batch, inputs), (inputs, outputs), (batch, outputs)))
+    if transposed:
+        ws = MemoryDesc.dense((outputs, inputs)).transpose(1, 0)
+
+    def backward(gradient: Formula) -> list[Formula | None]:
+        dy, dx, d_weight = dense(gradient), data.like(), weights.like()
+        if weight.learns and transposed:
+            matmul(ys.transpose(1, 0), xs, ws.transpose(1, 0))(dy, data, d_weight)
+        elif weight.learns:
+            matmul(xs.transpose(1, 0), ys, ws)(data, dy, d_weight)
+        if x.learns:
+            matmul(ys, ws.transpose(1, 0), xs)(dy, weights, dx)
+        return [stored(dx), stored(d_weight)]
+
     y = Buffer.empty((batch, 1, 1, outputs))
-    matmul(xs, ws, ys)(x.data, Buffer.of_tensor(layer.weight), y)
-    if layer.bias is not None:
-        np.asarray(y)[...] += view(layer.bias)
-
-    def backward(dy: Buffer) -> None:
-        tape.add_gradient(layer.bias, np.asarray(dy).sum(axis=(0, 1, 2)))
-        if tape.trains(layer.weight):
-            matmul(xs.transpose(1, 0), ys, ws)(x.data, dy, tape.new_gradient(layer.weight))
-        if x.gradient:
-            dx = x.data.like()
-            matmul(ys, ws.transpose(1, 0), xs)(dy, Buffer.of_tensor(layer.weight), dx)
-            x.gradient.add(dx)
-
-    return tape.record(y, backward, x, layer.weight, layer.bias)
+    matmul(xs, ws, ys)(data, weights, y)
+    return tape.record(stored(y), backward, x, weight)
 
 
-def _extent(x: Buffer) -> tuple[int, int, int]:
-    batch, height, width, channels = x.shape
-    return batch, height * width, channels
+def _maybe(x: Map, launch: Any) -> Formula | None:
+    """Launch a backward kernel, with a stage for the gradient of `x` if that needs one."""
+    return produce(x.data.shape, launch) if x.learns else launch(None)
+
+
+def _weight_gradient(weight: Map, gradient: Formula) -> Formula | None:
+    return layout.reshaped(gradient, weight.data.shape, "float32") if weight.learns else None
+
+
+def _windows(x: Shape, y: Shape, *settings: Any) -> tuple[sliding.Windows, sliding.Sizes]:
+    down, across = map(sliding.Axis, *settings)
+    return sliding.Windows(down, across, x[3]), sliding.Sizes(*x[1:3], *y[1:3])
+
+
+def _scratch(w: sliding.Windows, sizes: sliding.Sizes) -> Buffer:
+    return Buffer.empty((threads(), w.scratch_size(sizes.width)))

@@ -1,87 +1,61 @@
-"""A small autograd over NHWC buffers, so that a whole network is one node of Paddle's."""
+"""A small autograd over formulas. Like the forward pass, its backward pass is only written down."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
-import paddle
-from paddle import Tensor
+from ppcomo.onednn.formula import Formula, Shape, stored
+from ppcomo.onednn.fusion import dense, store, sums
 
-from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.kernels.elementwise import add_to
+MOST_SOURCES, MOST_OPERATIONS = 4, 80
+"""In one formula. A longer one is stored, or a residual stream would grow without end."""
 
-
-@dataclass(slots=True)
-class Gradient:
-    """The terms of a map's gradient. Whoever takes one may overwrite it."""
-
-    terms: list[Buffer] = field(default_factory=list)
-
-    def add(self, term: Buffer) -> None:
-        self.terms.append(term)
-
-    def take(self, at_most: int = 1) -> list[Buffer]:
-        """The terms, summed down to `at_most`: some kernels can add two as they read."""
-        terms, self.terms = self.terms, []
-        while len(terms) > at_most:
-            add_to(terms[0], terms.pop(), terms[0].size)
-        return terms
+Backward = Callable[[Formula], Sequence[Formula | None]]
+"""From the gradient of a result, those of the inputs."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class Map:
-    """An NHWC map and, if anything before it trains, the place for its gradient."""
+    data: Formula
+    learns: bool = False
+    """Whether it needs a gradient."""
+    gradient: Formula | None = None
 
-    data: Buffer
-    gradient: Gradient | None = None
+    def add_gradient(self, term: Formula) -> None:
+        term = _summed_to(term, self.data.shape)
+        self.gradient = bounded(self.gradient + term if self.gradient else term)
 
 
 class Tape:
-    """The backward steps of one forward pass."""
+    def __init__(self) -> None:
+        self._steps: list[tuple[Map, Backward, Sequence[Map]]] = []
 
-    def __init__(self, recording: bool) -> None:
-        self.recording = recording
-        self._steps: list[Callable[[], None]] = []
-        self._trained: dict[int, Tensor] = {}
-        self._gradients: dict[int, list[Tensor]] = {}
+    def record(self, data: Formula, backward: Backward, *inputs: Map) -> Map:
+        result = Map(bounded(data), any(it.learns for it in inputs))
+        if result.learns:
+            self._steps.append((result, backward, inputs))
+        return result
 
-    def trains(self, parameter: Tensor | None) -> bool:
-        return self.recording and parameter is not None and not parameter.stop_gradient
+    def backward(self) -> None:
+        for result, backward, inputs in reversed(self._steps):
+            if result.gradient:
+                for source, term in zip(inputs, backward(result.gradient), strict=True):
+                    if term and source.learns:
+                        source.add_gradient(term)
 
-    def record(
-        self, y: Buffer, backward: Callable[..., None], *inputs: Map | Tensor | None, terms: int = 1
-    ) -> Map:
-        """`y` as a map. If any of `inputs` needs it, `backward` gets y's gradient, in `terms`."""
-        trained = {id(it): it for it in inputs if not isinstance(it, Map) and self.trains(it)}
-        if not trained and not any(isinstance(it, Map) and it.gradient for it in inputs):
-            return Map(y)
-        self._trained |= trained
-        gradient = Gradient()
-        self._steps.append(lambda: backward(*gradient.take(terms)))
-        return Map(y, gradient)
 
-    def new_gradient(self, parameter: Tensor) -> Buffer:
-        """Memory for the caller to fill with a term of `parameter`'s gradient."""
-        term = paddle.empty(parameter.shape, "float32")
-        self._gradients.setdefault(id(parameter), []).append(term)
-        return Buffer.of_tensor(term)
+def bounded(formula: Formula) -> Formula:
+    parts = [it for _, it in formula.parts()]
+    if len(parts) > 2 * MOST_SOURCES or any(
+        len(it.sources()) > MOST_SOURCES or len(list(it.walk())) > MOST_OPERATIONS for it in parts
+    ):
+        store(formula)
+    return formula
 
-    def add_gradient(self, parameter: Tensor | None, term: np.ndarray) -> None:
-        if self.trains(parameter):
-            np.asarray(self.new_gradient(parameter))[...] = term
 
-    def close(self) -> tuple[list[Tensor], Callable[[], list[Tensor]]]:
-        """The parameters in use, and the backward pass: it frees maps and returns their gradients.
-
-        The steps refer to the tape, so it gives them up: a cycle would keep their maps alive.
-        """
-        steps, self._steps = self._steps, []
-        parameters = list(self._trained.values())
-
-        def backward() -> list[Tensor]:
-            while steps:
-                steps.pop()()
-            terms = (self._gradients.pop(id(parameter)) for parameter in parameters)
-            return [sum(rest, first) for first, *rest in terms]
-
-        return parameters, backward
+def _summed_to(term: Formula, shape: Shape) -> Formula:
+    """The gradient of an operand that was broadcast from `shape`."""
+    if term.shape[:3] != shape[:3]:
+        store(term := sums(term, images=shape[0])[0])
+    if term.shape != shape:  # One number served all the channels.
+        store(term := sums(stored(replace(dense(term), shape=(term.width, 1, 1, 1))))[0])
+    return term

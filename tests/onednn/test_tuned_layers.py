@@ -23,7 +23,6 @@ from ppcomo.blueprints.parts import (
     Residual,
     SqueezeExcite,
 )
-from ppcomo.onednn import coverage
 
 needs_bf16 = pytest.mark.skipif(not onednn.supports_bf16(), reason="no bfloat16 instructions")
 
@@ -107,9 +106,9 @@ def assert_like_stock(model, x, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("name", PARTS)
-def test_unit(name):
-    assert coverage.is_fusible(build(PARTS[name]))
+def test_unit(name, caplog):
     assert_like_stock(build(PARTS[name]), images())
+    assert not caplog.messages
 
 
 @needs_bf16
@@ -142,7 +141,7 @@ def test_a_narrow_strided_projection_of_a_large_map(channels):
 
 
 def test_weights_too_large_to_fold(monkeypatch):
-    monkeypatch.setattr("ppcomo.onednn.layers.MOST_FOLDED_WEIGHTS", 0)
+    monkeypatch.setattr("ppcomo.onednn.folding.MOST_WEIGHTS", 0)
     assert_like_stock(build([PARTS["identity block"], PARTS["como block"]]), images())
 
 
@@ -202,13 +201,6 @@ def test_a_parameter_that_forward_does_not_use():
     unit = ConvNormAct(6, 6)
     unit.spare = unit.create_parameter([3])
     assert_like_stock(unit, images())
-
-
-@pytest.mark.parametrize("layer", [nn.Tanh(), nn.AdaptiveAvgPool2D(2)], ids=str)
-def test_a_rule_without_a_case_is_an_error(layer, monkeypatch):
-    monkeypatch.setitem(coverage._RULES, type(layer), lambda _: {})
-    with pytest.raises(NotImplementedError, match=type(layer).__name__):
-        onednn.TunedNetwork(nn.Sequential(ConvNormAct(6, 6), layer))(images())
 
 
 class Doubled(ConvNormAct):

@@ -1,4 +1,4 @@
-"""Sums and products of whole arrays and of maps with one vector an image; a checksum."""
+"""A copy of a whole array, and its checksum."""
 
 import numpy as np
 
@@ -15,56 +15,6 @@ _READ_AHEAD = 1024
 def copy(k: Program, source: Array, target: Array, size: Value) -> None:
     for i in k.share_lanes(size):
         target[i] = source[i]
-
-
-@kernel
-def add_to(k: Program, total: Array, term: Array, size: Value) -> None:
-    for i in k.share_lanes(size):
-        total[i] += term[i]
-
-
-@kernel
-def multiply(k: Program, a: Array, b: Array, product: Array, size: Value) -> None:
-    for i in k.share_lanes(size):
-        product[i] = a[i] * b[i]
-
-
-@kernel
-def sum_pixels(
-    k: Program,
-    x: Array,
-    weights: Array | None,
-    sums: Array,
-    batch: Value,
-    pixels: Value,
-    channels: Value,
-) -> None:
-    """sums[image, channel] = the sum over the pixels of x * weights."""
-    for image in k.share(batch):
-        for c in k.lanes(channels):
-            total = k.variable()
-            for pixel in k.range(image * pixels, (image + 1) * pixels):
-                at = pixel * channels + c
-                total.value += x[at] * weights[at] if weights else x[at]
-            sums[image * channels + c] = total.value
-
-
-@kernel
-def spread(
-    k: Program,
-    vectors: Array,
-    x: Array | None,
-    y: Array,
-    batch: Value,
-    pixels: Value,
-    channels: Value,
-) -> None:
-    """y[image, pixel, channel] = vectors[image, channel] * x[image, pixel, channel]."""
-    for pixel in k.share(batch * pixels):
-        image = pixel // pixels
-        for c in k.lanes(channels):
-            at, vector = pixel * channels + c, vectors[image * channels + c]
-            y[at] = vector * x[at] if x else vector
 
 
 def checksum(array: Buffer) -> bytes:

@@ -9,14 +9,15 @@
     double(buffer, 100, channels=24)
 
 Positional arguments arrive at run time: a Buffer as an Array, an int or a float as a Value, None
-as None. Keywords are constants of the code. Python's own loops and branches unroll as they trace.
+as None, a tuple item by item. Keywords are constants of the code. Python's own loops and branches
+unroll as they trace.
 """
 
 import ctypes
 import hashlib
 import itertools
 import os
-import struct
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -30,10 +31,10 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from platformdirs import user_cache_path
 
-from ppcomo.onednn.buffer import Buffer
+from ppcomo.onednn import schedule
 from ppcomo.onednn.kernels import values
 from ppcomo.onednn.kernels.values import ADDRESS, INT, INT32, LANES, VECTOR, Array, Lanes, Value
-from ppcomo.onednn.library import Isa, has, openmp
+from ppcomo.onednn.library import Isa, has, openmp, threads
 
 CACHED_KERNELS, CACHED_BYTES = 1024, "256M"
 _THREAD_NUMBER, _THREAD_COUNT = "omp_get_thread_num", "omp_get_num_threads"
@@ -49,12 +50,13 @@ class Variable:
     def __init__(self, initial: Value) -> None:
         self._builder = builder = initial.builder
         with builder.goto_block(builder.function.entry_basic_block):
-            self._slot = builder.alloca(VECTOR)
+            self._slot = builder.alloca(initial.ir.type)
+        self._type = initial.ir.type
         self.value = initial
 
     @property
     def value(self) -> Value:
-        return Value(self._builder, self._builder.load(self._slot, typ=VECTOR))
+        return Value(self._builder, self._builder.load(self._slot, typ=self._type))
 
     @value.setter
     def value(self, value: Value) -> None:
@@ -67,7 +69,7 @@ class Program:
     def __init__(self, builder: ir.IRBuilder) -> None:
         self._builder = builder
         self.thread = self._ask_openmp(_THREAD_NUMBER)
-        self._threads = self._ask_openmp(_THREAD_COUNT)
+        self.threads = self._ask_openmp(_THREAD_COUNT)
 
     def constant(self, number: float) -> Value:
         return Value(self._builder, VECTOR([float(number)] * LANES))
@@ -75,10 +77,12 @@ class Program:
     def integer(self, number: int) -> Value:
         return Value(self._builder, INT(number))
 
-    def variable(self) -> Variable:
-        return Variable(self.constant(0))
+    def variable(self, precise: bool = False) -> Variable:
+        return Variable(self.constant(0).widened() if precise else self.constant(0))
 
-    def range(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def range(
+        self, start: Value | int, stop: Value | int, step: Value | int = 1
+    ) -> Iterator[Value]:
         builder = self._builder
         first, before = self.thread.match(start), builder.block
         test, body, after = (builder.append_basic_block() for _ in range(3))
@@ -97,10 +101,26 @@ class Program:
         """This thread's part of `range(count)`. The parts are fixed, so results repeat exactly."""
         if not split:
             return self.range(0, count)
-        return self.range(self.share_start(count), count * (self.thread + 1) // self._threads)
+        return self.range(self.share_start(count), count * (self.thread + 1) // self.threads)
 
     def share_start(self, count: Value | int) -> Value:
-        return count * self.thread // self._threads
+        return count * self.thread // self.threads
+
+    def blocks(self, start: Value, stop: Value, size: Value | int) -> Iterator[tuple[Value, Value]]:
+        """`range(start, stop)` in pieces of `size` at most: where each starts and stops."""
+        for first in self.range(start, stop, size):
+            yield first, (first + size).at_most(stop)
+
+    def share_blocks(self, count: Value, size: Value) -> Iterator[tuple[Value, Value]]:
+        """This thread's part of `range(count)`, in pieces."""
+        return self.blocks(self.share_start(count), count * (self.thread + 1) // self.threads, size)
+
+    def own(self, scratch: Array, size: Value | int, fill: float = 0) -> Array:
+        """This thread's part of `scratch`, filled."""
+        part = scratch.after(self.thread * size)
+        for i in self.lanes(size):
+            part[i] = self.constant(fill)
+        return part
 
     def strips(self, count: int, size: int) -> Iterator[tuple[Value, int]]:
         """`range(count)` in pieces of `size` and a rest: the start and the length of each."""
@@ -131,48 +151,59 @@ class Program:
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function)
-    def launch(*arguments: Buffer | float | None, **constants: Any) -> None:
-        kinds: tuple = tuple(it.dtype if isinstance(it, Buffer) else type(it) for it in arguments)
-        _code, entry, record = _compile(function, kinds, tuple(constants.items()))
-        words = (it.address if isinstance(it, Buffer) else it or 0 for it in arguments)
-        openmp().GOMP_parallel(entry, record.pack(*words), 0, 0)
+    def launch(*arguments: Any, **constants: Any) -> None:
+        link = partial(_launcher, function, tuple(constants.items()))
+        schedule.launch(function.__name__, link, arguments)
 
     return launch
+
+
+def _launcher(function: Callable[..., None], constants: tuple, kinds: tuple) -> schedule.Run:
+    code, parallel, count = _compile(function, kinds, constants), openmp().GOMP_parallel, threads()
+    return lambda words: parallel(code[1], ctypes.c_void_p(words), count, 0)
 
 
 @lru_cache(CACHED_KERNELS)
 def _compile(
     function: Callable[..., None], kinds: tuple, constants: tuple
-) -> tuple[object, ctypes.c_void_p, struct.Struct]:
-    """The owner of the code, its entry point, and the format of the record that it takes."""
+) -> tuple[object, ctypes.c_void_p]:
+    """The owner of the code, and its entry point."""
     name, trace = function.__name__, partial(_trace, function, kinds, dict(constants))
+    if schedule.is_shown(name):
+        print(trace(), file=sys.stderr)
     with _llvm_lock:
         code = None
         if function.__module__.startswith("ppcomo.onednn."):  # `_origin` covers no other source.
             with suppress(OSError):  # A cache that is read-only or full only costs time.
                 key = repr((function.__module__, name, kinds, constants))
                 code = _disk_cache()((key, _origin()), trace)
-        owner, entry = _link(code or _generate(trace), name)
-    record = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
-    return owner, entry, record
+        return _link(code or _generate(trace), name)
 
 
 def _trace(function: Callable[..., None], kinds: tuple, constants: dict[str, Any]) -> ir.Module:
     module = ir.Module()
     module.triple = llvm.get_process_triple()
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [ADDRESS]), function.__name__)
-    builder = ir.IRBuilder(entry.append_basic_block())
+    builder, positions = ir.IRBuilder(entry.append_basic_block()), itertools.count()
 
-    def argument(position: int, kind: str | type) -> Array | Value | None:
-        word = builder.gep(entry.args[0], [INT(position)], source_etype=INT)
+    def word(kind: ir.Type) -> ir.Value:
+        address = builder.gep(entry.args[0], [INT(next(positions))], source_etype=INT)
+        return builder.load(address, typ=kind)
+
+    def argument(kind: Any) -> Any:
+        """The inverse of `schedule.flatten`."""
         if isinstance(kind, str):
-            return Array(builder, builder.load(word, typ=ADDRESS), kind)
+            return Array(builder, word(ADDRESS), kind)
+        if kind is int:
+            return Value(builder, word(INT))
         if kind is float:
-            number = builder.fptrunc(builder.load(word, typ=ir.DoubleType()), values.FLOAT)
+            number = builder.fptrunc(word(ir.DoubleType()), values.FLOAT)
             return Value(builder, values.splat(builder, number))
-        return None if kind is type(None) else Value(builder, builder.load(word, typ=INT))
+        if isinstance(kind, tuple):
+            return getattr(kind[0], "_make", tuple)(map(argument, kind[1:]))
+        return kind
 
-    function(Program(builder), *map(argument, range(len(kinds)), kinds), **constants)
+    function(Program(builder), *argument(kinds), **constants)
     builder.ret_void()
     return module
 

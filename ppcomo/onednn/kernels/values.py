@@ -25,6 +25,7 @@ def vector_of(element: ir.Type) -> ir.VectorType:
 BIT, INT32, INT, FLOAT = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
 BFLOAT = _BFloat()
 ADDRESS, VECTOR, MASK = ir.PointerType(), vector_of(FLOAT), vector_of(BIT)
+PRECISE, WORDS = vector_of(ir.DoubleType()), vector_of(INT32)
 ELEMENTS = {
     "uint8": ir.IntType(8),
     "bfloat16": ir.IntType(16),
@@ -49,8 +50,8 @@ def _arithmetic(on_ints: str, on_floats: str = "", swap: bool = False) -> Callab
     def operator(self: Value, other: Any) -> Any:
         if isinstance(other, Lanes):
             return NotImplemented
-        operands = (self.ir, self.match(other))[:: -1 if swap else 1]
-        if self.ir.type != VECTOR:
+        operands = self.paired_with(other)[:: -1 if swap else 1]
+        if self.ir.type not in (VECTOR, PRECISE):
             return self.new(getattr(self.builder, on_ints)(*operands))
         return self.new(getattr(self.builder, on_floats)(*operands, flags=["contract"]))
 
@@ -59,16 +60,16 @@ def _arithmetic(on_ints: str, on_floats: str = "", swap: bool = False) -> Callab
 
 def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
     def operator(self: Value, other: Any) -> Value:
-        floats = self.ir.type == VECTOR
+        floats = self.ir.type in (VECTOR, PRECISE)
         compare = self.builder.fcmp_ordered if floats else self.builder.icmp_signed
-        return self.new(compare(symbol, self.ir, self.match(other)))
+        return self.new(compare(symbol, *self.paired_with(other)))
 
     return operator
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """An integer, a vector of float32, or the result of comparing either."""
+    """An integer, a vector of float32 or float64, or the result of comparing them."""
 
     builder: ir.IRBuilder
     ir: Any
@@ -88,14 +89,44 @@ class Value:
 
     def match(self, other: Value | float) -> ir.Value:
         """`other` in this value's type."""
+        kind = self.ir.type
         if not isinstance(other, Value):
-            return VECTOR([float(other)] * LANES) if self.ir.type == VECTOR else INT(other)
-        if other.ir.type == INT and self.ir.type == VECTOR:
-            return splat(self.builder, self.builder.sitofp(other.ir, FLOAT))
-        return other.ir
+            return kind([float(other)] * LANES) if kind in (VECTOR, PRECISE) else INT(other)
+        if other.ir.type == INT and kind in (VECTOR, PRECISE):
+            return splat(self.builder, self.builder.sitofp(other.ir, kind.element))
+        return other.widened().ir if kind == PRECISE else other.ir
+
+    def paired_with(self, other: Value | float) -> tuple[ir.Value, ir.Value]:
+        """Both in one type: float64, if either has that."""
+        own = self.widened() if isinstance(other, Value) and other.ir.type == PRECISE else self
+        return own.ir, own.match(other)
+
+    def widened(self) -> Value:
+        return self.new(self.builder.fpext(self.ir, PRECISE))
+
+    def narrowed(self) -> Value:
+        return self.new(self.builder.fptrunc(self.ir, VECTOR))
 
     def where(self, condition: Value, otherwise: Value | float = 0) -> Value:
-        return self.new(self.builder.select(condition.ir, self.ir, self.match(otherwise)))
+        return self.new(self.builder.select(condition.ir, *self.paired_with(otherwise)))
+
+    def at_most(self, other: Value | float) -> Value:
+        return self.new(self.match(other)).where(self > other, self)
+
+    def at_least(self, other: Value | float) -> Value:
+        return self.new(self.match(other)).where(self < other, self)
+
+    def through(self, function: str) -> Value:
+        """One of LLVM's own functions, such as `sqrt`."""
+        name = f"llvm.{function}.v{LANES}{self.ir.type.element.intrinsic_name}"
+        return self.new(intrinsic(self.builder, name, self.ir.type, self.ir))
+
+    def beside(self, other: Value) -> Value:
+        """Each lane holds this value and then `other`, both rounded to bfloat16."""
+        builder, order = self.builder, [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
+        halves = (builder.fptrunc(it.ir, vector_of(BFLOAT)) for it in (self, other))
+        pairs = builder.shuffle_vector(*halves, ir.VectorType(INT32, 2 * LANES)(order))
+        return self.new(builder.bitcast(pairs, VECTOR))
 
     def within(self, stop: Value | int) -> Value:
         return (self >= 0) & (self < stop)
@@ -119,8 +150,7 @@ class Value:
         return self.new(builder.bitcast(bits, VECTOR))
 
     def relu(self) -> Value:
-        zero = self.new(self.match(0))
-        return zero.where(self < 0, self)
+        return self.at_least(0)
 
 
 @dataclass(frozen=True)
@@ -153,7 +183,7 @@ class Lanes:
 
 @dataclass(frozen=True)
 class Array:
-    """A buffer as a kernel sees it: flat, and float32 whatever it stores. Masked lanes read 0."""
+    """A buffer as a kernel sees it: flat, and float32 or wider. Masked lanes read 0."""
 
     builder: ir.IRBuilder
     address: ir.Value
@@ -169,7 +199,8 @@ class Array:
         return Value(builder, stored)
 
     def __setitem__(self, at: Lanes, value: Value) -> None:
-        builder, stored = self.builder, value.ir
+        builder = self.builder
+        stored = (value.widened() if self.dtype == "float64" else value.narrowed()).ir
         if self.dtype == "bfloat16":
             stored = builder.bitcast(builder.fptrunc(stored, vector_of(BFLOAT)), self._vector)
         elif self.dtype == "uint8":
@@ -177,7 +208,9 @@ class Array:
         self._store(at, stored)
 
     def broadcast(self, index: Value) -> Value:
-        """One number of a float32 array, in every lane."""
+        """One number, in every lane."""
+        if self.dtype != "float32":
+            return pick([self[Lanes(index).below(index + 1)]], [0] * LANES)
         pointer = self.builder.gep(self.address, [index.ir], source_etype=FLOAT)
         return Value(self.builder, splat(self.builder, self.builder.load(pointer, typ=FLOAT)))
 
@@ -189,26 +222,24 @@ class Array:
             self.builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data
         )
 
+    def of(self, dtype: str) -> Array:
+        """The same memory, taken as another type."""
+        return replace(self, dtype=dtype)
+
     def after(self, count: Value) -> Array:
         """The array without its first `count` numbers."""
         address = self.builder.gep(self.address, [count.ir], source_etype=ELEMENTS[self.dtype])
         return replace(self, address=address)
 
-    def accumulate(self, at: Lanes, value: Value) -> None:
-        """Add to a float64 array, in its own precision."""
-        self._store(
-            at, self.builder.fadd(self._load(at), self.builder.fpext(value.ir, self._vector))
-        )
-
     def records(self, at: Lanes, fields: int) -> list[Value]:
         """Takes the array as records of `fields` numbers, and reads one vector for each field."""
         stored = [self[span] for span in _spans(at, fields)]
-        return [_pick(stored, range(field, fields * LANES, fields)) for field in range(fields)]
+        return [pick(stored, range(field, fields * LANES, fields)) for field in range(fields)]
 
     def set_records(self, at: Lanes, fields: list[Value]) -> None:
         order = [field * LANES + lane for lane in range(LANES) for field in range(len(fields))]
         for index, span in enumerate(_spans(at, len(fields))):
-            self[span] = _pick(fields, order[index * LANES :][:LANES])
+            self[span] = pick(fields, order[index * LANES :][:LANES])
 
     @property
     def _vector(self) -> ir.VectorType:
@@ -254,9 +285,9 @@ def _spans(at: Lanes, fields: int) -> Iterator[Lanes]:
         yield Lanes(at.start * fields + first, mask=mask)
 
 
-def _pick(vectors: list[Value], indices: Sequence[int]) -> Value:
+def pick(vectors: list[Value], indices: Sequence[int]) -> Value:
     """A vector of the numbers at `indices` in `vectors`, laid end to end."""
-    picked = VECTOR(ir.Undefined)
+    picked = vectors[0].ir.type(ir.Undefined)
     for source, vector in enumerate(vectors):
         lanes = [LANES + i % LANES if i // LANES == source else n for n, i in enumerate(indices)]
         picked = vector.builder.shuffle_vector(picked, vector.ir, vector_of(INT32)(lanes))

@@ -1,0 +1,164 @@
+"""Runs a graph's plan, and joins it to Paddle's autograd as one operation."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from ppcomo.graph.nodes import Graph
+from ppcomo.onednn import folding
+from ppcomo.onednn.buffer import Buffer, Slot
+from ppcomo.onednn.library import threads
+from ppcomo.onednn.lowering import Plan, lower
+from ppcomo.onednn.schedule import Arenas, is_shown
+
+CACHED_NODES = 2**13
+"""Plans are dropped, the oldest first, when their graphs have more nodes than this in all."""
+
+_CPU = paddle.CPUPlace()
+
+
+class Executor:
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.folded: dict[tuple, folding.Folded] = {}
+        self._folded_before: dict[tuple, folding.Folded] = {}
+        self._plans: dict[tuple, Plan] = {}
+        self._arenas = Arenas()
+
+    def start_call(self) -> None:
+        """Folded weights that a whole call has not used are freed."""
+        self._folded_before, self.folded = self.folded, {}
+
+    def end_call(self) -> None:
+        self._folded_before = {}
+
+    def run(self, graph: Graph, outputs: list[Tensor]) -> None:
+        plan = self._plan(graph)
+        memory, arena = self._memory(graph, plan), self._arenas.take(plan.size)
+        results = [_new(graph, it, plan.outputs[it], memory) for it in graph.outputs]
+        plan.forward.run(arena, memory)
+        for result, output in zip(results, outputs, strict=True):
+            result._share_underline_tensor_to(output)
+        if not plan.input_gradients:
+            self._arenas.give_back(arena)
+            return
+
+        backward = _Backward(graph, plan, arena, memory)
+        backward.release = weakref.finalize(backward, self._arenas.give_back, arena)
+        pairs = zip(graph.outputs, outputs, strict=True)
+        learning = [tensor for it, tensor in pairs if it in plan.output_gradients]
+        with paddle.set_grad_enabled(True):
+            _Node.apply(
+                backward, lambda: tuple(learning), *map(graph.values.get, plan.input_gradients)
+            )
+        for tensor in learning:
+            tensor.register_hook(_once_only())
+
+    def _plan(self, graph: Graph) -> Plan:
+        key = tuple(graph.nodes), tuple(graph.outputs), threads()
+        if not (plan := self._plans.pop(key, None)):
+            while self._plans and sum(len(it[0]) for it in self._plans) > CACHED_NODES:
+                del self._plans[next(iter(self._plans))]
+            plan = lower(graph, self.dtype)
+            if is_shown("graph"):
+                calls = (
+                    " ".join(it[0] for it in part.runs) for part in (plan.forward, plan.backward)
+                )
+                print(
+                    graph,
+                    *map("{}: {}".format, ("forward", "backward"), calls),
+                    sep="\n",
+                    file=sys.stderr,
+                )
+        self._plans[key] = plan
+        return plan
+
+    def _memory(self, graph: Graph, plan: Plan) -> dict[Slot, Buffer]:
+        values = graph.values
+        numbers = [it for it in values.values() if type(it) is float]
+        with np.errstate(all="ignore"):
+            memory = {plan.numbers: Buffer.of_array(np.array([*numbers, 0]))}
+            for chain, conv, packed, bias in plan.folds:
+                key = id(values[chain.weight]), conv
+                self.folded[key] = folding.folded(
+                    chain, conv, values, self._folded_before.pop(key, None)
+                )
+                _, memory[packed], memory[bias] = self.folded[key]
+        for position, slot in plan.inputs.items():
+            value = values[position]
+            is_array = isinstance(value, np.ndarray)
+            memory[slot] = (
+                Buffer.of_array(value.transpose(0, 2, 3, 1))
+                if is_array
+                else Buffer.of_tensor(value)
+            )
+        return memory
+
+
+class _Backward:
+    """A backward pass that is still to run, and the memory that it needs."""
+
+    release: Callable[[], Any]
+
+    def __init__(self, graph: Graph, plan: Plan, arena: Buffer, memory: dict[Slot, Buffer]) -> None:
+        self._graph, self._plan, self._arena = Graph(graph.nodes), plan, arena
+        self._memory = {slot: it for slot, it in memory.items() if slot in plan.backward.outside}
+
+    def __call__(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        graph, plan, memory, reached = self._graph, self._plan, self._memory, set()
+        for (position, slot), gradient in zip(
+            plan.output_gradients.items(), gradients, strict=True
+        ):
+            if gradient is None:
+                gradient = paddle.zeros(graph.nodes[position].shape, "float32")
+            else:
+                reached.add(position)
+            memory[slot] = Buffer.of_tensor(gradient)
+        results = {it: _new(graph, it, slot, memory) for it, slot in plan.input_gradients.items()}
+        plan.backward.run(self._arena, memory)
+        memory.clear()
+        self.release()
+        if len(reached) == len(gradients):
+            return tuple(results.values())
+        for position, node in reversed(list(enumerate(graph.nodes))):
+            if position in reached and node.needs_gradient:
+                reached.update(node.inputs)
+        return tuple(it if position in reached else None for position, it in results.items())
+
+
+class _Node(PyLayer):
+    @staticmethod
+    def forward(context: Any, backward: _Backward, outputs: Callable, *_inputs: Tensor) -> Any:
+        context.run = backward
+        context.set_materialize_grads(False)
+        return outputs()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> Any:
+        if paddle.is_grad_enabled():  # By `create_graph`, whose graph would leave this pass out.
+            raise RuntimeError("the tuned CPU kernels have no second derivatives")
+        return context.run(gradients)
+
+
+def _new(graph: Graph, position: int, slot: Slot, memory: dict[Slot, Buffer]) -> Tensor:
+    tensor = paddle._C_ops.empty(graph.nodes[position].shape, paddle.float32, _CPU)
+    memory[slot] = Buffer((), "float32", tensor.data_ptr(), tensor)
+    return tensor
+
+
+def _once_only() -> Callable[[Tensor], None]:
+    """A hook that refuses a second backward pass: Paddle would crash on entering the PyLayer."""
+    passes = count()
+
+    def hook(_gradient: Tensor) -> None:
+        if next(passes):
+            raise RuntimeError("the tuned CPU kernels allow one backward pass for each forward")
+
+    return hook

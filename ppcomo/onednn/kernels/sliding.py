@@ -1,0 +1,290 @@
+"""Depthwise convolution and pooling, which slide a window over each channel alone.
+
+A stage fills a ring of padded lines, the kernel makes a line of its result from them, and another
+stage takes that. A gradient slides over dy likewise, making `stride` lines of dx at a time.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+from ppcomo.onednn.kernels import stages
+from ppcomo.onednn.kernels.jit import Program, kernel
+from ppcomo.onednn.kernels.stages import Stage
+from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+
+STRIP = 7
+"""Pixels that a convolution makes at a time, in registers. It divides the usual widths."""
+
+
+class Axis(NamedTuple):
+    kernel: int
+    stride: int
+    padding: int
+
+    @property
+    def transposed(self) -> "Axis":
+        """The window over dy that serves `stride` pixels of dx."""
+        before = (self.kernel - 1 - self.padding) // self.stride
+        return Axis(before + (self.stride - 1 + self.padding) // self.stride + 1, 1, before)
+
+    def taps_at(self, phase: int) -> list[tuple[int, int]]:
+        """For the `phase`-th of those pixels: each tap that met it, and where in that window."""
+        reaches = ((tap, phase + self.padding - tap) for tap in range(self.kernel))
+        before = self.transposed.padding
+        return [(tap, it // self.stride + before) for tap, it in reaches if it % self.stride == 0]
+
+    def covered(self, window: Value, size: Value, counts_padding: bool) -> Value:
+        start, margin = window * self.stride - self.padding, self.padding * counts_padding
+        return ((start + self.kernel).at_most(size + margin) - start.at_least(-margin)).at_least(1)
+
+
+class Windows(NamedTuple):
+    down: Axis
+    across: Axis
+    channels: int
+
+    @property
+    def pitch(self) -> int:
+        """An odd number of cache lines, so that a column of the ring spreads over the cache."""
+        return LANES * (math.ceil(self.channels / LANES) | 1)
+
+    def line_size(self, width: Any) -> Any:
+        """Room for the padding, and for a last strip that overhangs."""
+        return (width + STRIP * self.across.stride + 2 * self.across.kernel) * self.pitch
+
+    def scratch_size(self, width: Any) -> Any:
+        """A ring, and two blocks of `stride` lines."""
+        return (self.down.kernel + 1 + 2 * self.down.stride) * self.line_size(width)
+
+
+class Sizes(NamedTuple):
+    """The height and width of x, and of y."""
+
+    height: Any
+    width: Any
+    rows: Any
+    columns: Any
+
+
+class Line(NamedTuple):
+    image: Value
+    row: Value
+    ring: list[Array]
+    """The lines that its windows cover, from the first padded pixel."""
+    result: Array
+    spare: Array
+
+
+def _slide(
+    k: Program,
+    source: Stage,
+    after: Stage | None,
+    scratch: Array,
+    sizes: Sizes,
+    w: Windows,
+    backward: bool = False,
+    fill: float = 0,
+) -> Iterator[Line]:
+    """Yields this thread's lines. The caller fills in each one's `result`."""
+    height, width, rows, columns = sizes
+    size, (down, across, _), step = w.line_size(width), w, 1
+    ring = k.own(scratch, w.scratch_size(width), fill)
+    result = ring.after((down.kernel + 1) * size)
+    spare = result.after(down.stride * size)
+    if backward:
+        height, width, rows, columns = rows, columns, height, width
+        down, across, step = down.transposed, across.transposed, down.stride
+    lines = (rows + step - 1) // step
+    if after:
+        stages.begin(k, after)
+    for line in k.share(source.images * lines):
+        image, row = line // lines, line % lines
+        top = row * down.stride
+        is_new = row.equals(0) | line.equals(k.share_start(source.images * lines))
+        unread = top.where(is_new, top + max(down.kernel - down.stride, 0))
+        for i in k.range(unread, top + down.kernel):
+            slot, inside = ring.after(i % down.kernel * size), (i - down.padding).within(height)
+            start = ((image * height + i - down.padding) * width).where(inside)
+            slot = slot.after(k.integer(across.padding * w.pitch))
+            stages.run(k, source, start, start + width.where(inside), slot, w.pitch)
+            for at in k.range(0, k.integer(0).where(inside, width * w.pitch), LANES):
+                slot[Lanes(at)] = k.constant(fill)
+        covered = [ring.after((top + i) % down.kernel * size) for i in range(down.kernel)]
+        yield Line(image, row, covered, result, spare)
+        if after:
+            first, last = (image * rows + (it * step).at_most(rows) for it in (row, row + 1))
+            stages.run(k, after, first * columns, last * columns, result, w.pitch)
+
+
+def _at(pixel: Value | int, c: Lanes, w: Windows) -> Lanes:
+    """A vector of a ring or a block, whose rows are padded and need no mask."""
+    return Lanes(c.start + pixel * w.pitch)
+
+
+@kernel
+def depthwise(
+    k: Program, x: Stage, weights: Array, after: Stage, scratch: Array, sizes: Sizes, *, w: Windows
+) -> None:
+    """`weights` are [tap, channel]."""
+    taps, stride = w.across.kernel, w.across.stride
+    for line in _slide(k, x, after, scratch, sizes, w):
+        for c in k.lanes(w.channels):
+            for column in k.range(0, sizes.columns, STRIP):
+                sums: dict[int, Value] = {}
+                for i, data in enumerate(line.ring):
+                    data = data.after(c.start + column * stride * w.pitch)
+                    row = [weights[c + (i * taps + j) * w.channels] for j in range(taps)]
+                    for pixel in range((STRIP - 1) * stride + taps):
+                        value = data[Lanes(k.integer(pixel * w.pitch))]
+                        for out in range(STRIP):
+                            if 0 <= pixel - out * stride < taps:
+                                _add(sums, out, value * row[pixel - out * stride])
+                for out, total in sums.items():
+                    line.result[_at(column + out, c, w)] = total
+
+
+@kernel
+def depthwise_gradients(
+    k: Program,
+    dy: Stage,
+    x: Stage | None,
+    gradients: Array | None,
+    weights: Array,
+    after: Stage | None,
+    scratch: Array,
+    sizes: Sizes,
+    *,
+    w: Windows,
+) -> None:
+    """Of x, for `after`, and of the weights, in a copy for each thread: [tap, `pitch`]."""
+    down, across, channels = w
+    height, width, _, _ = sizes
+    gradients = gradients and k.own(gradients, down.kernel * across.kernel * w.pitch)
+
+    def strip(line: Line, c: Lanes, column: Value, i_phase: int, j_phase: int) -> None:
+        pixels = [(column + it) * across.stride + j_phase for it in range(STRIP)]
+        places = [_at(i_phase * width + it, c, w) for it in pixels]
+        inside = line.row * down.stride + i_phase < height
+        xs = [
+            line.spare[at.only_if(inside & (it < width))]
+            for at, it in zip(places, pixels, strict=True)
+        ]
+        dx = (
+            dict.fromkeys(range(STRIP), k.constant(0))
+            if not down.taps_at(i_phase) or not across.taps_at(j_phase)
+            else {}
+        )
+        for i, i_at in down.taps_at(i_phase):
+            data = line.ring[i_at].after(c.start + column * w.pitch)
+            dys = [
+                data[Lanes(k.integer(it * w.pitch))]
+                for it in range(STRIP + across.transposed.kernel)
+            ]
+            for j, j_at in across.taps_at(j_phase):
+                tap = i * across.kernel + j
+                weight = weights[c + tap * channels]
+                for out in range(STRIP):
+                    _add(dx, out, dys[out + j_at] * weight)
+                if gradients:
+                    total = gradients[_at(tap, c, w)]
+                    for out in range(STRIP):
+                        total += dys[out + j_at] * xs[out]
+                    gradients[_at(tap, c, w)] = total
+        for out, total in dx.items():
+            line.result[places[out]] = total
+
+    for line in _slide(k, dy, after, scratch, sizes, w, backward=True):
+        if x:
+            first, last = ((it * down.stride).at_most(height) for it in (line.row, line.row + 1))
+            start, stop = ((line.image * height + it) * width for it in (first, last))
+            stages.run(k, x, start, stop, line.spare, w.pitch)
+        for c in k.lanes(channels):
+            # A strip that overhangs its line spills into the next, which is written after it.
+            for i_phase in range(down.stride):
+                for column in k.range(0, (width + across.stride - 1) // across.stride, STRIP):
+                    for j_phase in range(across.stride):
+                        strip(line, c, column, i_phase, j_phase)
+
+
+def _add(sums: dict[int, Value], index: int, term: Value) -> None:
+    sums[index] = sums[index] + term if index in sums else term
+
+
+@kernel
+def pool(
+    k: Program,
+    x: Stage,
+    winners: Array | None,
+    after: Stage,
+    scratch: Array,
+    sizes: Sizes,
+    *,
+    w: Windows,
+    average: bool,
+    counts_padding: bool,
+) -> None:
+    """`winners` notes where in its window each maximum lay: the first, if there are several."""
+    down, across, channels = w
+    for line in _slide(k, x, after, scratch, sizes, w, fill=0 if average else -math.inf):
+        for column in k.range(0, sizes.columns):
+            share = _share(k, line.row, column, sizes, w, counts_padding)
+            for c in k.lanes(channels):
+                taps = product(line.ring, range(across.kernel))
+                result, *others = (it[_at(column * across.stride + j, c, w)] for it, j in taps)
+                winner = k.constant(0)
+                for tap, value in enumerate(others, 1):
+                    wins = value.beats(result)
+                    result = result + value if average else value.where(wins, result)
+                    winner = k.constant(tap).where(wins, winner)
+                line.result[_at(column, c, w)] = result * share if average else result
+                if winners:
+                    pixel = (line.image * sizes.rows + line.row) * sizes.columns + column
+                    winners[pixel * channels + c] = winner
+
+
+@kernel
+def pool_gradient(
+    k: Program,
+    dy: Stage,
+    winners: Array | None,
+    after: Stage,
+    scratch: Array,
+    sizes: Sizes,
+    *,
+    w: Windows,
+    counts_padding: bool,
+) -> None:
+    """Of max pooling, or of average pooling if there are no `winners`."""
+    down, across, channels = w
+    window = list(product(range(down.transposed.kernel), range(across.transposed.kernel)))
+    for line in _slide(k, dy, after, scratch, sizes, w, backward=True):
+        for column in k.range(0, (sizes.width + across.stride - 1) // across.stride):
+            top, left = line.row - down.transposed.padding, column - across.transposed.padding
+            shares = {
+                (i, j): _share(k, top + i, left + j, sizes, w, counts_padding) for i, j in window
+            }
+            for c in k.lanes(channels):
+                values = {(i, j): line.ring[i][_at(column + j, c, w)] for i, j in window}
+                won = {}
+                for i, j in window if winners else ():
+                    inside = (top + i).within(sizes.rows) & (left + j).within(sizes.columns)
+                    pixel = (line.image * sizes.rows + top + i) * sizes.columns + left + j
+                    won[i, j] = winners and winners[(pixel * channels + c).only_if(inside)]
+                for i_phase, j_phase in product(range(down.stride), range(across.stride)):
+                    total = k.constant(0)
+                    for (a, i), (b, j) in product(down.taps_at(i_phase), across.taps_at(j_phase)):
+                        value, tap = values[i, j], a * across.kernel + b
+                        total += value.where(won[i, j].equals(tap)) if won else value * shares[i, j]
+                    pixel = column * across.stride + j_phase
+                    at = _at(i_phase * sizes.width + pixel, c, w)
+                    line.result[at.only_if(pixel < sizes.width)] = total
+
+
+def _share(
+    k: Program, row: Value, column: Value, sizes: Sizes, w: Windows, counts_padding: bool
+) -> Value:
+    """One over the number of pixels that an average takes."""
+    down = w.down.covered(row, sizes.height, counts_padding)
+    return k.constant(1) / (down * w.across.covered(column, sizes.width, counts_padding))

@@ -1,0 +1,215 @@
+"""Element-wise work on some rows of a map: on its own, or before or after another kernel's work.
+
+A map is a matrix with a row for each pixel. A kernel that takes stages works on a block of rows in
+its thread's cache: one stage fills the block, and another stores or sums what the kernel left there.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+from ppcomo.onednn.kernels import functions
+from ppcomo.onednn.kernels.jit import Program, kernel
+from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value, pick
+
+PRIMITIVES: dict[str, Callable[..., Value]] = {
+    **{it: getattr(operator, it) for it in ("add", "sub", "mul", "truediv", "lt", "gt", "ge")},
+    **{it: getattr(Value, it) for it in ("where", "at_least", "at_most", "beats", "widened")},
+    **{it: operator.methodcaller("through", it) for it in ("sqrt", "fabs")},
+    "and": operator.and_,
+    "exp": functions.exp,
+    "log": functions.log,
+    "identity": lambda x: x,
+}
+
+
+class Reach(Enum):
+    """What an operand or a sum has a row for."""
+
+    ALL, IMAGE, PIXEL = range(3)
+
+
+class Memory(Enum):
+    BLOCK = "the kernel's own block"
+
+
+class Place(NamedTuple):
+    """Columns of a matrix, from `offset` on. Its rows are `pitch` numbers apart."""
+
+    array: Any
+    pitch: Any
+    offset: Any = 0
+
+
+@dataclass(frozen=True)
+class Code:
+    """Values and places go by their positions.
+
+    A value is (primitive, *values), ("literal", number), ("count", place), or ("load" or "total",
+    place, reach, whether one number serves all channels). A total adds up the threads' copies.
+    """
+
+    values: tuple[tuple, ...]
+    stores: tuple[tuple[int, int], ...]
+    sums: tuple[tuple[int, int, Reach], ...]
+    whole_vectors: bool
+
+
+class Loop(NamedTuple):
+    code: Code
+    width: Any
+    places: list[Place]
+
+
+class Stage(NamedTuple):
+    images: Any
+    pixels: Any
+    loops: list[Loop]
+
+
+@kernel
+def elementwise(k: Program, stage: Stage, block: Value) -> None:
+    begin(k, stage)
+    for start, stop in k.share_blocks(stage.images * stage.pixels, block):
+        run(k, stage, start, stop)
+
+
+@kernel
+def take(
+    k: Program,
+    before: Stage,
+    after: Stage,
+    scratch: Array,
+    block: Value,
+    *,
+    columns: tuple[int, ...],
+    pitch: int,
+) -> None:
+    """Rearranges the channels. Where `columns` has -1, the result is zero."""
+    source = k.own(scratch, 2 * block * pitch)
+    target = source.after(block * pitch)
+    begin(k, after)
+    for start, stop in k.share_blocks(before.images * before.pixels, block):
+        run(k, before, start, stop, source, pitch)
+        for row in k.range(0, (stop - start) * pitch, pitch):
+            for first in range(0, len(columns), LANES):
+                wanted = [divmod(it, LANES) for it in (*columns[first:], *[-1] * LANES)[:LANES]]
+                used = sorted({vector for vector, _ in wanted})
+                loaded = [source[Lanes(row + it * LANES)] for it in used if it >= 0]
+                loaded = [k.constant(0)] * (used[0] < 0) + loaded
+                order = [used.index(vector) * LANES + lane for vector, lane in wanted]
+                target[Lanes(row + first)] = pick(loaded, order)
+        run(k, after, start, stop, target, pitch)
+
+
+def begin(k: Program, stage: Stage) -> None:
+    """Zero this thread's sums."""
+    for code, _, places in stage.loops:
+        for place, _, reach in code.sums:
+            k.own(places[place].array, _rows(stage, reach) * places[place].pitch)
+
+
+def run(
+    k: Program,
+    stage: Stage,
+    start: Value,
+    stop: Value,
+    block: Array | None = None,
+    pitch: int = 0,
+) -> None:
+    """Do the rows from `start` to `stop`. The first of them is the first of the `block`."""
+    for code, width, places in stage.loops:
+        located = [
+            Place(block.after(it.offset - start * pitch), k.integer(pitch))
+            if block and it.array is Memory.BLOCK
+            else it._replace(array=it.array and it.array.after(it.offset))
+            for it in places
+        ]
+        by_image = any(Reach.IMAGE in it for it in (*code.values, *code.sums))
+        for image, first, last in _strips(k, stage, start, stop, width, by_image):
+            for column in k.range(0, width, LANES):
+                c = Lanes(column) if code.whole_vectors else Lanes(column).below(width)
+                _go_down(k, stage, code, located, c, image, k.range(first, last))
+
+
+def _strips(
+    k: Program, stage: Stage, start: Value, stop: Value, width: Value, by_image: bool
+) -> Iterator[tuple[Value, Value, Value]]:
+    """A few rows at a time, so that each channel's factors and sums stay in registers."""
+    height, pixels = (k.integer(1024) // width).at_least(8), stage.pixels
+    images = k.range(start // pixels, (stop + pixels - 1) // pixels) if by_image else [start]
+    for image in images:
+        if by_image:
+            start, stop = start.at_least(image * pixels), stop.at_most((image + 1) * pixels)
+        for first, last in k.blocks(start, stop, height):
+            yield image, first, last
+
+
+def _go_down(
+    k: Program,
+    stage: Stage,
+    code: Code,
+    places: list[Place],
+    c: Lanes,
+    image: Value,
+    rows: Iterator[Value],
+) -> None:
+    row_of = {Reach.ALL: k.integer(0), Reach.IMAGE: image}
+    values: dict[int, Value] = {}
+
+    def compute() -> None:
+        """All that can be, with the rows that are known."""
+        for position, (op, *operands) in enumerate(code.values):
+            if position in values:
+                continue
+            if op == "literal":
+                values[position] = k.constant(*operands)
+            elif op == "count":
+                values[position] = k.constant(0).widened() + places[operands[0]].offset
+            elif op in ("load", "total"):
+                place, reach, one_number = operands
+                if reach in row_of:
+                    array, pitch, _ = places[place]
+                    line = array.after(row_of[reach] * pitch)
+                    if op == "total":
+                        values[position] = _total(k, line, c, _rows(stage, reach) * pitch)
+                    else:
+                        values[position] = line.broadcast(k.integer(0)) if one_number else line[c]
+            elif all(it in values for it in operands):
+                values[position] = PRIMITIVES[op](*map(values.get, operands))
+
+    compute()
+    sums = [k.variable(value in _precise(code)) for _, value, _ in code.sums]
+    for row in rows:
+        row_of[Reach.PIXEL] = row
+        compute()
+        for place, value in code.stores:
+            if array := places[place].array:
+                array[row * places[place].pitch + c] = values[value]
+        for total, (_, value, _) in zip(sums, code.sums, strict=True):
+            total.value += values[value]
+    for total, (place, _, reach) in zip(sums, code.sums, strict=True):
+        array, pitch, _ = places[place]
+        array[(k.thread * _rows(stage, reach) + row_of[reach]) * pitch + c] += total.value
+
+
+def _rows(stage: Stage, reach: Reach) -> Any:
+    return 1 if reach is Reach.ALL else stage.images * (1 if reach is Reach.IMAGE else stage.pixels)
+
+
+def _total(k: Program, copies: Array, c: Lanes, size: Value) -> Value:
+    total = k.variable(copies.dtype == "float64")
+    for thread in k.range(0, k.threads):
+        total.value += copies[thread * size + c]
+    return total.value
+
+
+def _precise(code: Code) -> set[int]:
+    """The values that are float64."""
+    found: set[int] = set()
+    for position, (op, *operands) in enumerate(code.values):
+        if op == "widened" or (op in PRIMITIVES and not found.isdisjoint(operands)):
+            found.add(position)
+    return found
