@@ -47,7 +47,7 @@ def nhwc(shape: Shape, rank: int | None = None) -> Shape:
 def check(nodes: list[Node], node: Node) -> None:
     """Raises `Unsupported` unless `lower` has a way for `node`."""
     rank, settings = len(node.shape), node.settings
-    require(rank > 1 and 0 not in node.shape, "shape")
+    require(rank > 1 and min(node.shape) > 0, "shape")
     if node.op in ELEMENTWISE:
         whole = nhwc(node.shape)
         for operand in (nodes[it] for it in node.inputs):
