@@ -121,12 +121,12 @@ def _calibration(config: Config, trained: TrainedModel) -> Iterator[np.ndarray]:
 
 def write_model(model: Any, manifest: Manifest, folder: Path) -> None:
     """Write a folded fp32 copy of a Paddle model into an empty folder."""
-    from ppcomo.arch.folding import fold_batch_norms
     from ppcomo.deploy.paddle_format import add_paddle2_graph, write_paddle
+    from ppcomo.graph.folding import fold_batch_norms
 
     folded = copy.deepcopy(model)
     folded.eval()
-    fold_batch_norms(folded)
+    fold_batch_norms(folded, manifest.image_shape)
     if manifest.format == "paddle":
         write_paddle(folded, manifest.image_shape, folder)
         add_paddle2_graph(folded, manifest.image_shape, folder)

@@ -1,7 +1,7 @@
 """Writing an ONNX model.
 
-The layers of `ppcomo.arch` are written directly, with any Paddle and any Python. A model that has
-other or edited layers goes through paddle2onnx, which needs Paddle 3 and a Python before 3.13.
+A traced graph is written directly, with any Paddle and any Python. One that has an unknown
+operation goes through paddle2onnx, which needs Paddle 3 and a Python before 3.13.
 """
 
 import logging
@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from paddle import Tensor, nn
+from paddle import nn
 
-from ppcomo.arch import layers
-from ppcomo.arch.como import COMO
-from ppcomo.arch.edits import why_hooked, why_unknown
 from ppcomo.deploy.paddle_format import write_paddle
 from ppcomo.deploy.runtimes import require_extra
+from ppcomo.graph.nodes import Shape, Window
+from ppcomo.graph.recording import Unsupported
+from ppcomo.graph.tracing import Trace, trace_any_batch
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.version import __version__
 
@@ -33,30 +33,37 @@ import sys, paddle2onnx
 paddle2onnx.export(*sys.argv[1:], opset_version={OPSET}, optimize_tool=None)
 """
 _DOUBLE_SETTINGS = re.compile(rb'a_f64(","D":[^}]*},"N":"(?:negative_slope|beta|threshold)")')
+_ONE_TO_ONE = {
+    **{op: op.title() for op in ("relu", "sigmoid", "tanh", "exp", "log", "sqrt", "abs")},
+    **{
+        op: op[:3].title() for op in ("add", "subtract", "multiply", "divide", "maximum", "minimum")
+    },
+    "global_avg_pool": "GlobalAveragePool",
+    "matmul": "Gemm",
+}
 
 
-class _ForeignLayer(Exception):
-    """Its message says why the layer can't be written directly."""
-
-
-def to_onnx(model: nn.Layer, image_shape: tuple[int, ...], class_num: int) -> onnx.ModelProto:
-    """The model, whose batch norms are folded, with a free batch size and a softmax at its end."""
-    graph = _Graph()
+def to_onnx(model: nn.Layer, image_shape: Shape, class_num: int) -> onnx.ModelProto:
+    """The model, with a free batch size and a softmax at its end."""
     try:
-        logits = graph.layer(model, "x")
-    except _ForeignLayer as cause:
+        graph = trace_any_batch(model, image_shape)
+        if [graph.nodes[it].shape for it in graph.outputs] != [(-1, class_num)]:
+            raise Unsupported(f"the model's output is not {class_num} logits for each image")
+        writer = _Writer(graph)
+    except Unsupported as cause:
         log.info("Converting with paddle2onnx, because %s", cause)
         try:
             return _convert(model, image_shape)
         except UserError as error:
             raise UserError(f"{cause}, so ONNX is written by paddle2onnx: {error}") from None
-    graph.nodes.append(helper.make_node("Softmax", [logits], ["probabilities"], axis=1))
+    softmax = helper.make_node("Softmax", [writer.name(*graph.outputs)], ["probabilities"], axis=1)
     inputs, outputs = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])]
         for name, shape in [("x", image_shape), ("probabilities", [class_num])]
     )
+    nodes = [*writer.nodes.values(), softmax]
     return helper.make_model_gen_version(
-        helper.make_graph(graph.nodes, "classifier", inputs, outputs, graph.weights),
+        helper.make_graph(nodes, "classifier", inputs, outputs, writer.weights),
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="ppcomo",
         producer_version=__version__,
@@ -78,112 +85,105 @@ def _convert(model: nn.Layer, image_shape: tuple[int, ...]) -> onnx.ModelProto:
         return onnx.load(files[-1])
 
 
-class _Graph:
-    """Each method adds nodes, and returns the name of their result."""
+class _Writer:
+    """Its methods add nodes or weights, and return the name of the result."""
 
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
+    def __init__(self, graph: Trace) -> None:
+        self.graph, self.readers = graph, graph.readers()
+        self.nodes: dict[str, onnx.NodeProto] = {}
         self.weights: list[onnx.TensorProto] = []
+        self.names = {0: "x"}
+        for position, node in enumerate(graph.nodes):
+            if node.inputs:
+                self.names[position] = self.operation(position)
 
-    def node(self, kind: str, *inputs: str | Tensor | np.ndarray, **attributes: Any) -> str:
-        names = [it if isinstance(it, str) else self.weight(it) for it in inputs]
-        name = f"{kind.lower()}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, names, [name], name, **attributes))
+    def name(self, operand: int | str | float | np.ndarray) -> str:
+        """An `int` is a position in the graph."""
+        if isinstance(operand, int):
+            if operand not in self.names:
+                self.names[operand] = self.name(self.value(operand))
+            return self.names[operand]
+        if isinstance(operand, str):
+            return operand
+        array = np.array(operand, np.float32) if isinstance(operand, float) else operand
+        self.weights.append(numpy_helper.from_array(array, f"weight_{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def value(self, position: int) -> np.ndarray:
+        return np.asarray(self.graph.values[position], np.float32)
+
+    def node(self, kind: str, *operands: Any, **attributes: Any) -> str:
+        name, inputs = f"{kind.lower()}_{len(self.nodes)}", list(map(self.name, operands))
+        self.nodes[name] = helper.make_node(kind, inputs, [name], name, **attributes)
         return name
 
-    def weight(self, values: Tensor | np.ndarray) -> str:
-        name = f"weight_{len(self.weights)}"
-        self.weights.append(numpy_helper.from_array(np.asarray(values), name))
-        return name
+    def operation(self, position: int) -> str:
+        op, inputs, shape, settings, _ = self.graph.nodes[position]
+        node, (x, *rest) = self.node, inputs
+        are_numbers = all(self.graph.nodes[it].op == "number" for it in rest)
+        match op, *settings:
+            case ["add"] if self.takes_as_bias(*inputs):
+                self.nodes[self.names[x]].input.append(self.name(self.value(*rest).ravel()))
+                return self.names[x]
+            case [_] if op in _ONE_TO_ONE:
+                return node(_ONE_TO_ONE[op], *inputs)
+            case ["identity" | "detach"]:
+                return self.name(x)
+            case ["conv", Window() as window, groups]:
+                return node("Conv", *inputs, group=groups, dilations=window.dilation, **_of(window))
+            case ["batch_norm", False]:
+                mean, variance, *affine, epsilon, _ = rest
+                gain, shift = (
+                    it if self.graph.nodes[it].shape else self.value(it).repeat(shape[1])
+                    for it in affine
+                )
+                numbers = x, gain, shift, mean, variance
+                return node("BatchNormalization", *numbers, epsilon=self.graph.values[epsilon])
+            case ["max_pool", Window() as window, _]:
+                return node("MaxPool", x, ceil_mode=int(window.ceil_mode), **_of(window))
+            case ["avg_pool", Window() as window, False]:
+                return node("AveragePool", x, ceil_mode=int(window.ceil_mode), **_of(window))
+            case ["avg_pool", Window() as window, True]:
+                # Paddle counts no more padding after the map than before it; runtimes differ.
+                counted = np.minimum(window.padding, window.padding_after)
+                padded = node("Pad", x, np.array([0, 0, *window.padding, 0, 0, *counted], np.int64))
+                beyond = tuple((window.padding_after - counted).tolist())
+                options = _of(window._replace(padding=(0, 0), padding_after=beyond))
+                return node("AveragePool", padded, ceil_mode=int(window.ceil_mode), **options)
+            case ["reshape"]:
+                return node("Reshape", x, np.array(shape, np.int64))
+            case ["transpose", order]:
+                return node("Transpose", x, perm=order)
+            case ["slice", axis, start, stop]:
+                return node("Slice", x, *np.array([[start], [stop], [axis]], np.int64))
+            case ["concat", axis]:
+                return node("Concat", *inputs, axis=axis)
+            case ["hardswish"]:
+                return node("Mul", x, node("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+            case ["swish"]:
+                return node("Mul", x, node("Sigmoid", x))
+            case ["gelu"]:
+                twice = node("Mul", x, node("Add", node("Erf", node("Div", x, 2**0.5)), 1.0))
+                return node("Mul", twice, 0.5)
+            case ["clip"] if are_numbers:
+                return node("Clip", *inputs)
+            case ["clip"]:
+                return node("Min", node("Max", x, rest[0]), rest[1])
+            case ["leaky_relu"] if are_numbers:
+                return node("LeakyRelu", x, alpha=self.graph.values[rest[0]])
+            case ["leaky_relu"]:
+                return node("PRelu", *inputs)
+        raise Unsupported(f"ppcomo has no ONNX form for this {op}")
 
-    def layer(self, it: nn.Layer, x: str) -> str:
-        if reason := why_hooked(it) or why_unknown(it):
-            raise _ForeignLayer(reason)
-        kind = type(it)
-        if kind is nn.Sequential:
-            for index in range(len(it)):
-                x = self.layer(it[index], x)
-            return x
-        if kind is layers.ConvNormAct:
-            return self.relu(self.conv(it.conv, x), it.relu)
-        if kind is COMO:
-            return self.relu(self.maximum(it, self.conv(it.conv, x)), it.relu)
-        if kind is layers.Block:
-            shortcut, body = self.layer(it.shortcut, x), self.layer(it.body, x)
-            return self.relu(self.node("Add", body, shortcut), it.relu)
-        if kind is layers.Concat:
-            return self.node("Concat", *(self.layer(branch, x) for branch in it.branches), axis=1)
-        if kind is layers.NormAct:
-            return self.relu(self.norm(it.bn, x), it.relu)
-        if kind is layers.SqueezeExcite:
-            hidden = self.relu(self.linear(it.squeeze, self.means(x)), it.relu)
-            gates = self.node("Sigmoid", self.linear(it.excite, hidden))
-            return self.node("Mul", x, self.node("Unsqueeze", gates, np.array([2, 3], np.int64)))
-        if kind is layers.ClassifierHead:
-            _require(it.pool, output_size=np.all(np.equal(it.pool._output_size, 1)))
-            return self.linear(it.fc, self.layer(it.dropout, self.means(x)))
-        if kind in (nn.MaxPool2D, nn.AvgPool2D):
-            return self.pool(it, x)
-        if kind is nn.ReLU:
-            return self.relu(x)
-        if kind is nn.Identity:
-            return x
-        if kind is nn.Dropout:
-            _require(it, mode=it.mode == "upscale_in_train")
-            return x
-        raise _ForeignLayer(f"a {kind.__name__} is outside ppcomo's layers")
-
-    def relu(self, x: str, wanted: bool = True) -> str:
-        return self.node("Relu", x) if wanted else x
-
-    def means(self, x: str) -> str:
-        return self.node("Flatten", self.node("GlobalAveragePool", x))
-
-    def linear(self, it: nn.Linear, x: str) -> str:
-        return self.node("Gemm", x, *_weight_and_bias(it))
-
-    def norm(self, it: nn.BatchNorm2D, x: str) -> str:
-        _require(it, weight=it.weight is not None, bias=it.bias is not None)
-        numbers = it.weight, it.bias, it._mean, it._variance
-        return self.node("BatchNormalization", x, *numbers, epsilon=it._epsilon)
-
-    def conv(self, it: nn.Conv2D, x: str) -> str:
-        _require(it, padding_mode=it._padding_mode == "zeros", dilation=max(it._dilation) == 1)
-        window = _window(it, it._kernel_size, it._stride, it._padding)
-        return self.node("Conv", x, *_weight_and_bias(it), group=it._groups, **window)
-
-    def pool(self, it: nn.Layer, x: str) -> str:
-        _require(it, divisor=not getattr(it, "divisor", None))
-        window = _window(it, it.ksize, it.stride or it.ksize, it.padding)
-        window["ceil_mode"] = int(it.ceil_mode)
-        if isinstance(it, nn.MaxPool2D):
-            return self.node("MaxPool", x, **window)
-        return self.node("AveragePool", x, count_include_pad=int(not it.exclusive), **window)
-
-    def maximum(self, it: COMO, wide: str) -> str:
-        if it.splits == 1:
-            return wide
-        if it.groups > 1:
-            channels = np.arange(it.splits * it.out_channels, dtype=np.int64)
-            by_split = channels.reshape(it.groups, it.splits, -1).swapaxes(0, 1)
-            splits = [self.node("Gather", wide, part.ravel(), axis=1) for part in by_split]
-        else:
-            splits = [f"{wide}_split_{index}" for index in range(it.splits)]
-            self.nodes.append(helper.make_node("Split", [wide], splits, f"{wide}_split", axis=1))
-        return self.node("Max", *splits)
+    def takes_as_bias(self, x: int, term: int) -> bool:
+        """Runtimes, and their quantisers, look for a bias inside the node that it belongs to."""
+        op, _, shape, *_ = self.graph.nodes[x]
+        if op not in ("conv", "matmul") or len(self.readers[x]) > 1:
+            return False
+        one_a_channel = (1, shape[1], 1, 1) if op == "conv" else shape[1:]
+        return term in self.graph.values and self.graph.nodes[term].shape == one_a_channel
 
 
-def _weight_and_bias(layer: nn.Conv2D | nn.Linear) -> list[Tensor]:
-    return [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
-
-
-def _require(layer: nn.Layer, **usual: Any) -> None:
-    for setting, is_usual in usual.items():
-        if not is_usual:
-            raise _ForeignLayer(f"a {type(layer).__name__} has an unusual {setting}")
-
-
-def _window(layer: nn.Layer, size: Any, stride: Any, padding: Any) -> dict[str, Any]:
-    _require(layer, padding=not isinstance(padding, str) and np.size(padding) <= 2)
-    size, stride, padding = (np.broadcast_to(it, 2).tolist() for it in (size, stride, padding))
-    return {"kernel_shape": size, "strides": stride, "pads": padding * 2}
+def _of(window: Window) -> dict[str, Shape]:
+    pads = window.padding + window.padding_after
+    return {"kernel_shape": window.kernel, "strides": window.stride, "pads": pads}

@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.layer_helper import LayerHelper
 
+from ppcomo.graph.tracing import BATCH_SIZE_TEST, noise, trace
 from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,15 @@ def write_paddle(model: nn.Layer, image_shape: tuple[int, ...], folder: Path) ->
     """Returns the graph's file and the weights'."""
     network = nn.Sequential(model, nn.Softmax())
     network.eval()
-    _skip_unconvertible_methods(model)
+    if skipped := _skip_unconvertible_methods(model):  # To those, the batch size is -1.
+        for operation, call in trace(
+            model, noise((2, *image_shape)), any_batch_size=True
+        ).unknowns():
+            if operation == BATCH_SIZE_TEST and call and type(call.layer) in skipped:
+                raise UserError(
+                    f"{type(call.layer).__name__} tests the batch size in a lambda or a closure, "
+                    "which Paddle cannot export. Write it as an ordinary method."
+                )
     images = paddle.static.InputSpec([None, *image_shape], "float32", "x")
     try:
         static = paddle.jit.to_static(network, input_spec=[images], full_graph=True)
@@ -58,17 +67,20 @@ def add_paddle2_graph(model: nn.Layer, image_shape: tuple[int, ...], folder: Pat
     log.warning("Paddle cannot write this model as inference.pdmodel, so it will need Paddle 3")
 
 
-def _skip_unconvertible_methods(model: nn.Layer) -> None:
+def _skip_unconvertible_methods(model: nn.Layer) -> set[type]:
     """Paddle rewrites each method's source, which fails for a lambda, and in 2.6 for a closure.
 
-    Both are common as an assigned `forward`, and can be traced as they are.
+    Both are common as an assigned `forward`, and can be traced as they are. Returns their classes.
     """
+    skipped = set()
     for kind in {type(layer) for layer in model.sublayers(include_self=True)}:
         methods = (it for _, it in inspect.getmembers(kind, inspect.isfunction))
         for method in (it for it in methods if not hasattr(it, "__wrapped__")):
             closure = set(method.__code__.co_freevars) - {"__class__"}
             if method.__name__ == "<lambda>" or (closure and paddle.__version__.startswith("2.")):
                 paddle.jit.not_to_static(method)
+                skipped.add(kind)
+    return skipped
 
 
 def _remove_call_stacks(graph: Path) -> None:

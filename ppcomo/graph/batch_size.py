@@ -42,8 +42,8 @@ def watching_batch_size(
         sizes = original.__get__(tensor)
         if sizes and is_intercepting() and has_batch(tensor):
             sizes[0] = BatchSize(sizes[0])
-            if sys._getframe(1).f_code.co_name == "__len__":
-                report()  # `len` makes a plain `int` of it.
+            if sys._getframe(1).f_code.co_name == "_len_":
+                report()  # That is Paddle's `__len__`, and `len` makes a plain `int` of it.
         return sizes
 
     with _lock:

@@ -80,8 +80,8 @@ def _is_plain(graph: Trace, call: Call) -> bool:
     layer, nodes = call.layer, [graph.nodes[it] for it in call.nodes if graph.nodes[it].inputs]
     ops = [node.op for node in nodes if node.op != "identity"]
     if isinstance(layer, nn.Conv2D):
-        padding = ["unknown"] * (layer._padding_mode != "zeros")
-        usual = ops == [*padding, "conv", *["add"] * (layer.bias is not None)]
+        ending = ["conv"] if layer.bias is None else ["conv", "add"]  # Padding may come before.
+        usual = ops[-len(ending) :] == ending
     else:
         count = 1 + bool(getattr(layer, "_act", None))
         usual = ops[:1] == ["batch_norm"] and len(ops) == count and nodes[0].settings == (False,)

@@ -1,9 +1,11 @@
 """The graph of one call, found by running the model on stock Paddle."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from ppcomo.graph.nodes import Graph, Shape
 from ppcomo.graph.recording import Recorder, Result, Unsupported
 from ppcomo.utils.hooks import named_layers
 
+BATCH_SIZE_TEST = "a test of the batch size"
 _READ_ONLY_THE_SHAPE = ("shape", "shape64", "numel", "full_like", "empty_like")
 
 
@@ -40,6 +43,12 @@ class Trace(Graph):
     """By a tensor's `id`, the layers whose own code read it, in the graph or outside."""
     may_branch: bool = False
     """Whether Python saw the data or the batch size, so that other images may take another path."""
+
+    def unknowns(self) -> Iterator[tuple[str, Call | None]]:
+        """Each `unknown` node's operation, with the innermost call that it ran in."""
+        for position, node in enumerate(self.nodes):
+            if node.op == "unknown":
+                yield node.settings[0], next((c for c in self.calls if position in c.nodes), None)
 
 
 @contextmanager
@@ -79,6 +88,26 @@ def trace(model: nn.Layer, images: Tensor, *, any_batch_size: bool = False) -> T
     return tracer.graph
 
 
+def trace_any_batch(model: nn.Layer, image_shape: Shape) -> Trace:
+    """The one graph that serves every batch size. In its shapes, -1 grows with the batch."""
+    two, one = (trace(model, noise((n, *image_shape)), any_batch_size=True) for n in (2, 1))
+    for operation, call in two.unknowns():
+        raise Unsupported(f"{(call and call.name) or 'the model'} runs {operation}")
+    same = len(one.nodes) == len(two.nodes) and one.outputs == two.outputs
+    for position, (small, large) in enumerate(zip(one.nodes, two.nodes, strict=False)):
+        sizes = zip_longest(small.shape, large.shape, fillvalue=0)
+        shape = tuple(-1 if 2 * m == n else n for m, n in sizes)
+        same &= small == large._replace(shape=small.shape) and shape.count(-1) <= 1
+        same &= all(n in (m, -1) for m, n in zip_longest(small.shape, shape))
+        if same and position and position in two.values:
+            values = one.values[position], two.values[position]
+            same = values[0] is values[1] or np.array_equal(*values)
+        two.nodes[position] = large._replace(shape=shape)
+    if not same:
+        raise Unsupported("what the model runs depends on the batch size, or on chance")
+    return two
+
+
 class _Tracer(Recorder):
     graph: Trace
 
@@ -86,7 +115,7 @@ class _Tracer(Recorder):
         super().__init__()
         self.graph = Trace()
         self._images = Result(self.position(images), tuple(images.shape))
-        self._traced = {id(images): images}  # Held, so that no other tensor gets the same `id`.
+        self._traced = {id(images): weakref.ref(images)}
         self._running: list[tuple[str, int | None, int]] = [("", None, 0)]
 
     def is_traced(self, tensor: Tensor) -> bool:
@@ -94,7 +123,7 @@ class _Tracer(Recorder):
 
     def note_batch_size(self) -> None:
         self.graph.may_branch = True
-        self.add("unknown", [self._images], (), "a test of the batch size", "it runs in Python")
+        self.add("unknown", [self._images], (), BATCH_SIZE_TEST, "it runs in Python")
 
     def enter(self, name: str, _layer: nn.Layer, inputs: tuple) -> None:
         self._running.append((name, self._first(inputs), len(self.graph.nodes)))
@@ -105,7 +134,8 @@ class _Tracer(Recorder):
         _, source, start = entry
         if (output := self._first(outputs)) is not None:
             nodes = range(start, len(self.graph.nodes))
-            source = output if source is None else source
+            if source is None:  # It was given by keyword.
+                source = next((it for n in nodes for it in self.graph.nodes[n].inputs), output)
             self.graph.calls.append(Call(name, layer, source, output, nodes))
 
     def _first(self, value: Any) -> int | None:
@@ -128,5 +158,12 @@ class _Tracer(Recorder):
             shapes = [it.shape for it in tensors] or [()]
             results = [self.add("unknown", sources, it, name, str(why)) for it in shapes]
         for tensor, result in zip(tensors, results, strict=False):
-            self._traced[id(tensor)], self.positions[id(tensor)] = tensor, result.position
+            if not paddle.is_floating_point(tensor):
+                result = self.add("detach", [result], result.shape)
+            self.positions[id(tensor)] = result.position
+            self._traced[id(tensor)] = weakref.ref(tensor, partial(self._forget, id(tensor)))
         return returned
+
+    def _forget(self, key: int, _reference: Any) -> None:
+        """The tensor has been freed, and another may get its `id`."""
+        del self._traced[key], self.positions[key]

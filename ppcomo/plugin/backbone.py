@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 from paddle import Tensor, nn
 
-from ppcomo.arch.folding import fold_batch_norms
 from ppcomo.blueprints.options import PlainOptions
 from ppcomo.blueprints.registry import MODELS
+from ppcomo.graph.folding import fold_batch_norms
 from ppcomo.models.loading import fit_weights
 from ppcomo.utils.errors import UserError, suggest
 from ppcomo.weights.foreign import under_our_names
@@ -34,7 +35,9 @@ class Backbone(nn.Layer):
 
     def re_parameterize(self) -> None:
         """PaddleClas calls this on export."""
-        fold_batch_norms(self)
+        size = 32 if (network_of(self) or {}).get("stem") == "small" else 224
+        with suppress(ValueError):  # A user's network may take one other size only.
+            fold_batch_norms(self, (3, size, size))
         self.is_repped = True
 
     def stop_after(self, stop_layer_name: str) -> bool:

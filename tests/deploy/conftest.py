@@ -15,6 +15,11 @@ def tiny_exports(tiny_run, tmp_path_factory):
 
 
 @pytest.fixture
+def without_paddle2onnx(monkeypatch):
+    monkeypatch.setattr("ppcomo.deploy.runtimes.is_installed", lambda it: it != "paddle2onnx")
+
+
+@pytest.fixture
 def on_tiny(cli, tiny_run, tmp_path):
     """Run a command on `tiny_run`'s weights. An export goes to `inference`."""
 

@@ -11,10 +11,10 @@ from filelock import FileLock
 from helpers import TINY
 
 import ppcomo
-from ppcomo.arch import folding
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.deploy import exporting
 from ppcomo.deploy.folder import ExportFolder
+from ppcomo.graph import folding
 from ppcomo.utils.frameworks import is_installed
 
 ONNX = ("--format", "onnx")
@@ -58,8 +58,8 @@ def test_a_strangers_file_is_never_overwritten(on_tiny, name):
 
 
 def test_a_wrong_export_fails_its_check_and_changes_nothing(on_tiny, earlier, monkeypatch):
-    def fold_badly(model, fold=folding.fold_batch_norms):
-        fold(model)
+    def fold_badly(model, shape, fold=folding.fold_batch_norms):
+        fold(model, shape)
         model.stem[0].conv.bias.set_value(model.stem[0].conv.bias + 0.01)
 
     before = contents(earlier)
@@ -227,10 +227,15 @@ def export_own(cli, folders, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "arguments", [(), pytest.param((*ONNX, "--precision", "int8"), marks=needs_paddle2onnx)]
+    ("function", "arguments"),
+    [
+        ("paddle.tanh", ()),
+        ("paddle.tanh", (*ONNX, "--precision", "int8")),
+        pytest.param("paddle.sin", (*ONNX, "--precision", "int8"), marks=needs_paddle2onnx),
+    ],
 )
-def test_a_users_own_model_exports(export_own, arguments):
-    assert json.loads(export_own("paddle.tanh", *arguments).ok().out)["difference"] < 0.05
+def test_a_users_own_model_exports(export_own, function, arguments):
+    assert json.loads(export_own(function, *arguments).ok().out)["difference"] < 0.05
     assert json.loads(Path("inference/ppcomo.json").read_text())["network"] == "Own"
 
 

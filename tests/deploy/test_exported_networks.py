@@ -10,7 +10,6 @@ from helpers import randomise_norms
 from paddle import nn
 
 import ppcomo
-from ppcomo.arch.folding import fold_batch_norms
 from ppcomo.deploy.exporting import check_answers, difference, reduce_precision, write_model
 from ppcomo.deploy.folder import Export, Manifest
 from ppcomo.deploy.runtimes import load_runtime, onnxruntime
@@ -92,15 +91,6 @@ def test_every_network_exports(name, tmp_path):
 )
 def test_full_widths_and_large_stems_export(name, size, options, tmp_path):
     assert_exports_agree(as_if_trained(name, size, **options), size, tmp_path)
-
-
-def test_folding_keeps_the_function_and_leaves_no_batch_norm():
-    model, images = as_if_trained("ResNet18_COMO", 16, width=4), paddle.to_tensor(noise(2, 16))
-    before = model(images).numpy()
-    fold_batch_norms(model)
-    fold_batch_norms(model)
-    np.testing.assert_allclose(model(images).numpy(), before, atol=1e-5)
-    assert not [key for key in model.state_dict() if ".bn." in key]
 
 
 def test_a_como_layer_is_one_convolution_and_a_max(tiny_exports):

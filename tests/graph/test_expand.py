@@ -8,6 +8,7 @@ from paddle.nn import functional as F
 import ppcomo
 from ppcomo import COMO, UserError, build_model, expand
 from ppcomo.arch import como_layers, get_weights
+from ppcomo.models.complexity import measure
 
 
 def images(size=32, count=2, channels=3):
@@ -144,6 +145,64 @@ def test_paddleclas_networks(name, expected):
     wider = expand(model, image_size=64)
     assert wider.expanded_layers == expected
     assert_same_function(wider, model, images(64))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("PPLCNet_x1_0", [f"blocks{n}.0.dw_conv.conv" for n in (3, 4, 5, 6)]),
+        ("MobileNetV3_large_x1_0", [f"blocks.{n}.bottleneck_conv.conv" for n in (1, 3, 6, 12)]),
+    ],
+)
+def test_a_depthwise_separable_network_gets_grouped_como(name, expected):
+    model = as_if_trained(getattr(pytest.importorskip("paddleclas"), name)())
+    wider = expand(model, image_size=64)
+    assert wider.expanded_layers == expected
+    assert all(groups > 1 for _, groups in como_layers(wider).values())
+    assert_same_function(wider, model, images(64))
+    assert 1 < measure(wider, 64)[""].flops / measure(model, 64)[""].flops < 1.05
+
+
+def test_parameters_keep_their_names_rates_and_regularisers():
+    decay = paddle.regularizer.L2Decay(0.0)
+    filters, gain = (paddle.ParamAttr(it, None, 0.1, decay) for it in ("dw_weights", "dw_scale"))
+    stem, conv = (
+        nn.Conv2D(3, 3, 3, 2, groups=3),
+        nn.Conv2D(3, 3, 3, 2, groups=3, weight_attr=filters),
+    )
+    model = as_if_trained(nn.Sequential(stem, conv, nn.BatchNorm(3, "swish", param_attr=gain)))
+    for wider in (expand(model, image_size=32), expand(model, image_size=32)):
+        assert wider.expanded_layers == ["1"]
+        assert_same_function(wider, model, images())
+        for ours, name in [(wider[1].conv.weight, "dw_weights"), (wider[1].bn.weight, "dw_scale")]:
+            assert ours.name.startswith(name)
+            assert ours.optimize_attr == {"learning_rate": 0.1}
+            assert str(ours.regularizer) == str(decay)
+
+
+class Wired(nn.Layer):
+    def __init__(self, block):
+        super().__init__()
+        self.a, self.b = nn.Conv2D(6, 8, 3, 2, 1), nn.Conv2D(8, 8, 3, padding=1)
+        self.skip, self.first, self.block = nn.Conv2D(6, 8, 1, 2), nn.Conv2D(3, 6, 3), block
+
+    def forward(self, x):
+        return {"map": self.block(self.first(x), lambda it: self.b(self.a(it)), self.skip)}
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda x, body, skip: body(x) + skip(x) if x.abs().mean() > 0 else x,
+        lambda x, body, skip: F.relu_(body(x).add_(skip(x))),
+        lambda x, body, skip: body(x) + skip(x) + (body(-x) + skip(-x)),
+        lambda x, body, skip: body(x) + skip(x=x),
+        lambda x, body, skip: paddle.stack([body(x), skip(x)]).sum(0),
+    ],
+    ids=["a branch on the data", "in place", "shared", "by keyword", "unknown operations"],
+)
+def test_a_shortcut_is_found_however_the_block_is_written(block):
+    assert expand(Wired(block), image_size=16).expanded_layers == ["skip"]
 
 
 def test_the_original_is_untouched_and_shares_nothing():
