@@ -30,8 +30,8 @@ class Backbone(nn.Layer):
 
     is_repped = False
     for_training = True
-    cut_keys: frozenset[str] = frozenset()
-    """Of the layers that `stop_after` removed. A file may still hold them."""
+    cut_layers: tuple[str, ...] = ()
+    """How the keys begin that `stop_after` removed. A file may still hold them."""
 
     def re_parameterize(self) -> None:
         """PaddleClas calls this on export."""
@@ -41,12 +41,13 @@ class Backbone(nn.Layer):
         self.is_repped = True
 
     def stop_after(self, stop_layer_name: str) -> bool:
-        if stop_layer_name not in self._sub_layers:
+        if stop_layer_name not in self._sub_layers and "head" in self._sub_layers:
             stop_layer_name = _FEATURES.get(stop_layer_name, stop_layer_name)
         self._find(stop_layer_name)
-        before = set(self.state_dict())
+        before = dict(self.named_sublayers())
         stopped = super().stop_after(stop_layer_name)
-        self.cut_keys |= before - set(self.state_dict())
+        after = dict(self.named_sublayers())
+        self.cut_layers += tuple(f"{k}." for k, it in before.items() if after.get(k) is not it)
         return stopped
 
     def update_res(self, return_patterns: str | list[str]) -> Any:
@@ -75,14 +76,17 @@ class Backbone(nn.Layer):
         return self._fitted(file, self.for_training)
 
     def _fitted(self, file: WeightsFile, as_a_start: bool) -> Arrays:
-        # PaddleClas saves a loss's parameters beside the network's.
-        roots = {*self._sub_layers, *self._parameters, *self._buffers}
-        arrays = {
-            key: array
-            for key, array in under_our_names(file, self.state_dict()).items()
-            if key.partition(".")[0] in roots and key not in self.cut_keys
-        }
+        arrays = self._without_strangers(under_our_names(file, self.state_dict()))
         return fit_weights(self, replace(file, arrays=arrays), fine_tuning=as_a_start)
+
+    def _without_strangers(self, arrays: Arrays) -> Arrays:
+        """PaddleClas saves a loss's parameters beside the network's."""
+        roots = {*self._sub_layers, *self._parameters, *self._buffers}
+        return {
+            key: array
+            for key, array in arrays.items()
+            if key.partition(".")[0] in roots and not key.startswith(self.cut_layers)
+        }
 
 
 def _detached(layer: nn.Layer, inputs: Any, output: Tensor) -> Tensor:
@@ -117,7 +121,8 @@ def _set_checked_state(model: nn.Layer, state_dict: Any, use_structured_name: bo
         prefix = f"{name}." if name else ""
         if isinstance(layer, Backbone) and use_structured_name:
             own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-            if own or layer is model:  # A file may be for another member, such as the teacher.
+            # A file may be for another member, such as the teacher, but not for none.
+            if own or model.state_dict().keys().isdisjoint(state_dict):
                 state |= {prefix + key: array for key, array in layer.fitted_state(own).items()}
     return nn.Layer.set_state_dict(model, state, use_structured_name)
 
@@ -132,12 +137,12 @@ check_weights_of(Backbone)
 
 
 @cache
-def _backbone_class(own: type, theseus: type) -> type:
-    return type(own.__name__, (Backbone, own, theseus), {})
+def _backbone_class(*bases: type) -> type:
+    return type(bases[1].__name__, bases, {})
 
 
-def as_backbone(model: nn.Layer, theseus: type, *, training: bool) -> nn.Layer:
+def as_backbone(model: nn.Layer, theseus: type, kind: type = Backbone) -> nn.Layer:
     """The same model, so with the same names for its weights, as a `TheseusLayer`."""
-    model.__class__ = _backbone_class(model.__class__, theseus)
-    vars(model).update(vars(theseus()) | vars(model), for_training=training)
+    model.__class__ = _backbone_class(kind, model.__class__, theseus)
+    vars(model).update(vars(theseus()) | vars(model))
     return model

@@ -13,8 +13,9 @@ from paddleclas_sources import from_checkout, from_wheel
 
 import ppcomo
 from ppcomo import UserError, build_model, list_models, load_weights, save_weights
-from ppcomo.arch import get_weights, trace
+from ppcomo.arch import como_layers, get_weights, trace
 from ppcomo.blueprints.registry import MODELS
+from ppcomo.utils.arrays import relative_difference
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 3, 32, 32)).astype(np.float32)
 NARROW = {"name": "ResNet18_COMO", "class_num": 5, "width": 4}
@@ -31,7 +32,8 @@ def arch(request):
 def build(arch):
     def from_config(section, size=32, mode="train", **settings):
         config = {"Global": {"image_shape": [3, size, size], **settings}, "Arch": section}
-        return arch.build_model(config, mode)
+        with paddle.utils.unique_name.guard():  # Some of theirs give weights fixed names.
+            return arch.build_model(config, mode)
 
     return from_config
 
@@ -261,3 +263,111 @@ def test_without_paddleclas(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(UserError, match="PYTHONPATH"):
         ppcomo.plugin.register()
+
+
+THEIRS = {"name": "PPLCNet_x0_25_COMO", "class_num": 5}
+
+
+def saved_plain(arch, name="PPLCNet_x0_25", path="plain.pdparams", **options):
+    paddle.seed(0)
+    with paddle.utils.unique_name.guard():
+        model = randomise_norms(getattr(arch, name)(**{"class_num": 5} | options))
+    paddle.save(model.state_dict(), path)
+    return model
+
+
+def assert_close(ours, expected):
+    assert relative_difference(ours.numpy(), expected.numpy()) < 1e-4
+
+
+def test_each_of_their_backbones_has_a_como_name_and_ours_stay_ours(build, arch):
+    assert all(hasattr(arch, f"{it}_COMO") for it in ("ResNet50_vd", "PPHGNet_tiny", "DenseNet121"))
+    assert not hasattr(arch, "ResNet18_COMO_COMO")
+    assert "stage1" in build(NARROW)._sub_layers
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "PPLCNet_x0_25",
+        "ResNet18_vd",
+        *(
+            pytest.param(it, marks=pytest.mark.full)
+            for it in ("MobileNetV3_large_x1_0", "ResNet50_vd", "MobileNetV2_x0_25", "DarkNet53")
+        ),
+    ],
+)
+def test_their_backbone_expands_from_its_own_weights_and_loads_the_expanded_ones(build, arch, name):
+    expected, section = run(saved_plain(arch, name)), THEIRS | {"name": f"{name}_COMO", "splits": 3}
+    model = build(section | {"pretrained": "plain"})
+    assert {splits for splits, _ in como_layers(model).values()} == {3}
+    assert_close(run(model), expected)
+
+    paddle.save(randomise_norms(model).state_dict(), "wide.pdparams")
+    later = copy.deepcopy(build(section, mode="eval"))
+    for path, logits in (("plain", expected), ("wide", run(model))):
+        arch.load_dygraph_pretrain(later, path)
+        assert_close(run(later), logits)
+
+
+def test_their_published_weights_load_before_the_expansion(build, arch, monkeypatch):
+    expected = run(saved_plain(arch))
+    for module in ("save_load", "download"):
+        target = f"{arch.__name__.removesuffix('arch')}utils.{module}.get_weights_path_from_url"
+        monkeypatch.setattr(target, lambda url: "plain.pdparams")
+    for pretrained in (True, "https://example.invalid/plain.pdparams"):
+        assert_close(run(build(THEIRS | {"pretrained": pretrained})), expected)
+
+
+def test_weights_that_do_not_fit_their_expanded_backbone_are_refused(build, arch):
+    saved_plain(arch, "PPLCNet_x0_35", "wider.pdparams")
+    saved_plain(arch, path="classes.pdparams", class_num=9)
+    paddle.save(build(THEIRS | {"splits": 3}).state_dict(), "splits.pdparams")
+    model = build(THEIRS, mode="eval")
+    for path in ("wider", "classes", "splits"):
+        with pytest.raises(UserError, match="does not fit PPLCNet_x0_25_COMO"):
+            arch.load_dygraph_pretrain(model, path)
+    assert run(build(THEIRS | {"pretrained": "classes"})).shape == [2, 5]
+    with pytest.raises(UserError, match="missing"):  # Its keys lack `backbone.`
+        arch.load_dygraph_pretrain(build({"name": "RecModel", "Backbone": THEIRS}), "classes")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"return_patterns": ["blocks3[0].dw_conv", "blocks4"]},
+        {"return_stages": [0, 2]},
+        {"stop_after": "blocks4[0]"},
+    ],
+)
+def test_their_expanded_backbone_is_cut_and_tapped_like_the_plain_one(build, arch, options):
+    plain = saved_plain(arch)
+    if "stop_after" in options:
+        plain.stop_after(options["stop_after"])
+    else:
+        plain.update_res(options.get("return_patterns", ["blocks2", "blocks4"]))
+    expected = run(plain)
+    outputs = run(copy.deepcopy(build(THEIRS | options | {"pretrained": "plain"})))
+    paddle.utils.map_structure(assert_close, outputs, expected)
+
+
+def test_their_expanded_backbone_inside_their_containers(build, arch):
+    expected = run(saved_plain(arch))
+    members = [{"Teacher": THEIRS | {"pretrained": "plain"}}, {"Student": dict(THEIRS)}]
+    assert_close(run(build({"name": "DistillationModel", "models": members}))["Teacher"], expected)
+
+    section = {"name": "RecModel", "BackboneStopLayer": {"name": "flatten"}}
+    plain = randomise_norms(build(section | {"Backbone": THEIRS | {"name": "PPLCNet_x0_25"}}))
+    model = build(section | {"Backbone": THEIRS})
+    model.set_dict(plain.state_dict())
+    assert_close(run(model)["features"], run(plain)["features"])
+
+
+@pytest.mark.full
+def test_a_block_with_como_keeps_its_branches_on_export(build):
+    model = randomise_norms(build({"name": "PPLCNetV2_small_COMO", "class_num": 5}, mode="export"))
+    expected = run(model)
+    for layer in model.sublayers(include_self=True):
+        if hasattr(layer, "re_parameterize") and not layer.is_repped:
+            layer.re_parameterize()
+    assert_close(run(model), expected)

@@ -1,8 +1,9 @@
-"""Run a PaddleClas script, such as tools/train.py, with our networks registered in it."""
+"""Run a PaddleClas script, such as tools/train.py, with COMO networks and the tuned kernels."""
 
 import runpy
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 from ppcomo.utils.errors import UserError
@@ -30,4 +31,5 @@ def run(args: Namespace) -> None:
     # A checkout's own scripts never import the wheel, which is slow to import.
     plugin.register("ppcls" if checkouts and script.parent.name == "tools" else None)
     sys.argv = [str(args.script), *args.arguments]
-    runpy.run_path(str(script), run_name="__main__")
+    with plugin.accelerating() if args.accelerate else nullcontext():
+        runpy.run_path(str(script), run_name="__main__")
