@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-import ppcomo
-from ppcomo import process
+from ppcomo import models, plugin, process
 from ppcomo.benchmark.commands import timed_lines, write_job
 from ppcomo.benchmark.networks import Case, compare, pytorch_loop
 from ppcomo.benchmark.samples import CLASSES, write_list
@@ -45,8 +44,10 @@ def plain_script(case: Case, after_step: AfterStep) -> None:
     process.quieten()
     import paddle
 
+    from ppcomo.onednn import acceleration
+
     dtype = {"fp32": "float32", "bf16": "bfloat16"}[case.precision]
-    model = ppcomo.accelerate(_build(case), dtype=dtype)
+    model = acceleration.accelerate(_build(case), dtype=dtype)
     decay = paddle.regularizer.L2Decay(5e-4)
     optimizer = paddle.optimizer.Momentum(1e-4, 0.9, model.parameters(), weight_decay=decay)
     images = paddle.randn([case.batch, 3, case.size, case.size])
@@ -96,20 +97,20 @@ def _write_graph(case: Case, model: Any) -> None:
 
 def _build(case: Case) -> Any:
     """Ours, or else that of `paddle.vision.models`, or else PaddleClas's."""
-    from paddle.vision import models
+    from paddle.vision import models as vision
 
-    if case.model in ppcomo.list_models():
-        return ppcomo.build_model(case.model, image_size=case.size, **_arch(case))
-    if case.model.islower() and case.model in models.__all__:
+    if case.model in models.list_models():
+        return models.build_model(case.model, image_size=case.size, **_arch(case))
+    if case.model.islower() and case.model in vision.__all__:
         arch = _arch(case)
-        return getattr(models, case.model)(num_classes=arch.pop("class_num"), **arch)
+        return getattr(vision, case.model)(num_classes=arch.pop("class_num"), **arch)
     return _build_in_paddleclas(case)
 
 
 def _build_in_paddleclas(case: Case) -> Any:
     if source := os.getenv("PADDLECLAS_SRC"):
         sys.path.append(source)
-    ppcomo.plugin.register("ppcls" if source else "paddleclas")
+    plugin.register("ppcls" if source else "paddleclas")
     arch = importlib.import_module("ppcls.arch" if source else "paddleclas.ppcls.arch")
     arch.logger.init_logger(log_level="ERROR")
     if not callable(getattr(arch, case.model, None)):

@@ -2,24 +2,39 @@
 
 import importlib
 import logging
+import os
 from types import ModuleType
 from typing import Any
 
+import joblib
+import paddle
 from paddle import nn
 
-import ppcomo
+from ppcomo import onednn, process
+from ppcomo.onednn.acceleration import accelerate
 from ppcomo.plugin.transforms import speed_up
 
 log = logging.getLogger(__name__)
 
 
 def accelerated(model: nn.Layer, settings: Any, arch: ModuleType) -> nn.Layer:
-    """For the engine whose config has that `Global` section."""
-    twin = ppcomo.accelerate(model)
-    if twin is not model:
-        log.info("The network runs on the tuned CPU kernels; --no-accelerate turns them off")
-        speed_up(importlib.import_module("..data.preprocess.ops.operators", arch.__name__))
-        if settings.get("to_static"):
-            log.info("Global.to_static is left out, since a static graph would bypass them")
-            settings["to_static"] = False
+    """For the engine whose config has that `Global` section, and whose networks are in `arch`."""
+    if (twin := accelerate(model)) is model:
+        return model
+    threads = _thread_count()
+    paddle.base.core.set_num_threads(threads)  # For what stays on stock Paddle, such as attention.
+    onednn.set_threads(threads)
+    speed_up(importlib.import_module("..data.preprocess.ops.operators", arch.__name__))
+    log.info("The network runs on the tuned CPU kernels (%s)", onednn.describe())
+    if settings.get("to_static"):
+        log.info("Global.to_static is ignored, since a static graph would bypass them")
+        settings["to_static"] = False
     return twin
+
+
+def _thread_count() -> int:
+    """Paddle's launcher gives its processes one thread each, unless the user has asked for more."""
+    threads, processes = process.thread_count(), int(os.getenv("PADDLE_LOCAL_SIZE", "0"))
+    if processes and threads == 1:
+        return max(1, joblib.cpu_count(only_physical_cores=True) // processes)
+    return threads

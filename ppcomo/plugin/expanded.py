@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from paddle import nn
 
-from ppcomo import expand
 from ppcomo.arch import como_layers, get_weights
+from ppcomo.graph.expansion import expand
 from ppcomo.graph.folding import own_batch_norms
 from ppcomo.graph.tracing import evaluating, noise, trace
 from ppcomo.models.loading import fit_weights

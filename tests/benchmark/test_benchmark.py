@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ppcomo import process
-from ppcomo.benchmark import commands
+from ppcomo.benchmark import backbones, commands
 from ppcomo.benchmark.timing import BenchmarkOptions, interleave, interleave_processes
 from ppcomo.process import thread_count
 from ppcomo.utils.errors import RunError
@@ -48,6 +48,29 @@ def test_training_is_timed_beside_its_peers(cli):
         r"\| VGG11_COMO +\| fp32 +\| +20 \| +3 (\| +[\d,.]+ ±\d+%, [\d.]+ GB ){2}\|", out
     )
     assert "Against PyTorch in fp32" in out
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ["VGG11_COMO", "-o", "Arch.width=4"],
+        pytest.param(["shufflenet_v2_x0_25"], marks=pytest.mark.full),
+        pytest.param(["PPLCNet_x0_25"], marks=pytest.mark.full),
+    ],
+)
+def test_accelerate_is_timed_beside_the_same_network_in_pytorch(cli, model):
+    case = ["--sizes", 32, "--batches", 3, "--seconds", 0.01, "--models", *model]
+    out = cli("benchmark", "accelerate", *case).ok().out
+    assert re.search(r"\| +32 \| +3 (\| +[\d,.]+ ±\d+%, [\d.]+ GB ){2}\|", out)
+
+
+@pytest.mark.full
+def test_paddleclas_is_timed_with_and_without_us(cli, monkeypatch):
+    monkeypatch.setattr(backbones, "STEPS", 2)
+    case = ["--models", "PPLCNet_x0_25", "--sizes", 32, "--batches", 4, "--rounds", 1]
+    assert re.search(r"\| +4 (\| +[\d,.]+ ){6}\|", cli("benchmark", "paddleclas", *case).ok().out)
+    monkeypatch.delenv("PADDLECLAS_SRC")
+    cli("benchmark", "paddleclas").refused("PADDLECLAS_SRC")
 
 
 def test_a_mistake_in_a_contender_reaches_the_user(cli):

@@ -1,5 +1,8 @@
 """The PyTorch peer of a traced network must do that network's work, and no more."""
 
+import subprocess
+import sys
+
 import numpy as np
 import paddle
 import pytest
@@ -69,6 +72,12 @@ def test_in_training_it_uses_the_batch_and_drops_out_in_the_usual_operations():
     scale = kept[kept > 0] / expected[kept > 0]
     np.testing.assert_allclose(scale, scale[0], rtol=1e-5)
     assert len(twin.steps) == len(layers)
+
+
+def test_its_process_needs_no_paddle():
+    modules = "sys, ppcomo.benchmark.backbones, ppcomo.benchmark.torch_twin"
+    code = f"import {modules}; assert 'paddle' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_an_unknown_operation_is_refused():

@@ -1,8 +1,11 @@
 """Our networks as backbones of the wheel, and of a checkout if there is one."""
 
 import copy
+import importlib.util
+import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -10,11 +13,13 @@ import pytest
 from helpers import assert_same_arrays, randomise_norms
 from paddle import nn
 from paddleclas_sources import from_checkout, from_wheel
+from PIL import Image
 
 import ppcomo
 from ppcomo import UserError, build_model, list_models, load_weights, save_weights
 from ppcomo.arch import como_layers, get_weights, trace
 from ppcomo.blueprints.registry import MODELS
+from ppcomo.plugin.transforms import speed_up
 from ppcomo.utils.arrays import relative_difference
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 3, 32, 32)).astype(np.float32)
@@ -257,6 +262,36 @@ def test_the_command_runs_a_script_against_the_wheel(cli, tmp_path, monkeypatch)
     result = cli("paddleclas", "mine.py", "-c", "x.yaml", "-o", "A.b=1", "--help").ok()
     assert result.out == "__main__ (32, 1000) ['-c', 'x.yaml', '-o', 'A.b=1', '--help']\n"
     cli("paddleclas", "tools/train.py").refused("no such script")
+
+
+def test_only_the_block_accelerates_and_never_an_export(build, monkeypatch):
+    monkeypatch.setattr("ppcomo.plugin.engine.accelerated", lambda *_: "accelerated")
+    with ppcomo.plugin.accelerating():
+        assert build(NARROW) == build(NARROW, mode="infer") == "accelerated"
+        assert isinstance(build(NARROW, mode="export"), nn.Layer)
+    assert isinstance(build(NARROW), nn.Layer)
+
+
+@pytest.mark.parametrize("options", [{"order": ""}, {"order": "hwc", "channel_num": 4}])
+def test_the_faster_transforms_give_the_same_pixels(arch, options):
+    ops = importlib.import_module("..data.preprocess.ops.operators", arch.__name__)
+    # A module of its own, which no other test has sped up.
+    spec = importlib.util.find_spec(ops.__name__)
+    spec.loader.exec_module(ops := importlib.util.module_from_spec(spec))
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype="u1")).save(
+        "a.png"
+    )
+
+    def pixels(seed):
+        random.seed(seed)
+        image = ops.DecodeImage()(Path("a.png").read_bytes())
+        for op in (ops.RandCropImage(24), ops.RandFlipImage(), ops.NormalizeImage(**options)):
+            image = op(image)
+        return image
+
+    expected = np.stack([pixels(seed) for seed in range(8)])
+    speed_up(ops)
+    np.testing.assert_array_equal([pixels(seed) for seed in range(8)], expected, strict=True)
 
 
 def test_without_paddleclas(monkeypatch):

@@ -17,7 +17,7 @@ import yaml
 from helpers import ROOT
 from paddleclas_sources import CHECKOUT, needs_checkout
 
-from ppcomo import build_model, load_weights
+from ppcomo import build_model, load_weights, onednn
 from ppcomo.arch import trace
 from ppcomo.data.images import find_images, read_image
 from ppcomo.deploy.runtimes import load_runtime
@@ -25,6 +25,8 @@ from ppcomo.weights.formats import read_weights
 
 CONFIG = Path(__file__).with_name("cifar100_folders.yaml")
 BIN = Path(sys.executable).parent
+OURS = (BIN / "ppcomo", "paddleclas")
+ACCELERATED = "runs on the tuned CPU kernels"
 OLD_WHEEL, OLD_PADDLE = ROOT / ".venv/paddleclas-2.4/paddleclas", ROOT / ".venv/paddle-2.6"
 needs_old_wheel = pytest.mark.skipif(
     not (OLD_WHEEL.is_dir() and OLD_PADDLE.is_dir()),
@@ -33,6 +35,9 @@ needs_old_wheel = pytest.mark.skipif(
 WHEEL = pytest.param("wheel", marks=needs_old_wheel)
 TOOLS = {"train": "train", "eval": "eval", "infer": "infer", "export_model": "export"}
 TOOL = """
+import sys
+
+sys.path.append("PaddleClas")
 from ppcls.engine.engine import Engine
 from ppcls.utils import config
 
@@ -56,9 +61,9 @@ def test_the_full_suite_has_a_checkout():
         )
 
 
-def script(name, folder, *overrides, config=CONFIG, launcher=(), status=0):
+def script(name, folder, *overrides, config=CONFIG, launcher=(), status=0, runner=OURS):
     tool = folder / f"PaddleClas/tools/{name}.py"
-    command = [*launcher, BIN / "ppcomo", "paddleclas", tool, "-c", config]
+    command = [*launcher, *runner, tool, "-c", config]
     command += [word for override in overrides for word in ("-o", override)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
@@ -75,6 +80,20 @@ def scores(log):
     line = re.findall(r"\[Eval\]\[Epoch \d+\]\[Avg\](.*)", log)[-1]
     found = dict(re.findall(r"(\w+): ([\d.]+)", line))
     return {name: float(found[name]) for name in ("top1", "top5", "loss")}
+
+
+def preprocessed(path):
+    pixels = (read_image(path) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return pixels.transpose(2, 0, 1)[None].astype(np.float32)
+
+
+def graph_in(folder):
+    [graph] = [it for it in folder.glob("inference.*") if it.suffix in (".json", ".pdmodel")]
+    return graph
+
+
+def exported(folder):
+    return load_runtime([[graph_in(folder), folder / "inference.pdiparams"]], "fp32", threads=1)
 
 
 def assert_same_scores(ours, theirs):
@@ -118,8 +137,7 @@ def photo(data, theirs):
     path = next(find_images(data / "cifar100/test"))
     model = build_model("ResNet18_COMO", class_num=100, image_size=32, width=8)
     load_weights(model, theirs)
-    pixels = (read_image(path) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    batch = pixels.transpose(2, 0, 1)[None].astype(np.float32)
+    batch = preprocessed(path)
     odds = np.exp(trace(model, batch)[""][0])
     return path, batch, odds / odds.sum()
 
@@ -151,12 +169,11 @@ def test_its_infer(data, theirs, photo):
 def test_its_export(data, theirs, photo):
     _, batch, expected = photo
     script("export_model", data, f"Global.pretrained_model={theirs}")
-    [graph] = [it for it in (data / "inference").iterdir() if it.suffix in (".json", ".pdmodel")]
+    graph = graph_in(data / "inference")
     assert b"conv2d" in graph.read_bytes()
     if (data / "PaddleClas").resolve() == CHECKOUT:  # 2.4 doesn't ask a network to fold itself.
         assert b"batch_norm" not in graph.read_bytes()
-    exported = load_runtime([[graph, graph.with_suffix(".pdiparams")]], "fp32", threads=1)
-    np.testing.assert_allclose(exported(batch)[0], expected, atol=1e-5)
+    np.testing.assert_allclose(exported(graph.parent)(batch)[0], expected, atol=1e-5)
 
 
 def test_weights_for_the_other_stem_are_refused(data, theirs):
@@ -190,6 +207,58 @@ def test_it_distils_into_a_como_student(data, theirs):
     key = "stage2.0.shortcut.conv.weight"
     kept = read_weights(saved(data / "distilled")).arrays[f"Teacher.{key}"]
     np.testing.assert_array_equal(kept, read_weights(theirs).arrays[key])
+
+
+def short_config(data, name, **sections):
+    """Three steps and an evaluation, with that network of PaddleClas's."""
+    tree = yaml.safe_load(CONFIG.read_text()) | {"Arch": {"name": name, "class_num": 100}}
+    tree["Global"] |= {"epochs": 1, "eval_interval": 1, "print_batch_step": 1, "output_dir": name}
+    tree["Global"]["save_inference_dir"] = name
+    tree["Optimizer"]["lr"]["learning_rate"] = 1e-4  # Rounding grows fast at the usual rates.
+    for split in tree["DataLoader"].values():
+        listed = data / split["dataset"]["cls_label_path"]
+        lines = listed.read_text().splitlines(keepends=True)[:60]
+        listed.with_suffix(".short").write_text("".join(lines))
+        split["dataset"]["cls_label_path"] = str(listed.with_suffix(".short"))
+        split["loader"]["num_workers"] = 2
+    (data / f"{name}.yaml").write_text(yaml.safe_dump(tree | sections))
+    return f"{name}.yaml"
+
+
+def test_acceleration_keeps_the_losses_and_the_checkpoint_needs_no_ppcomo(data, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # So that the workers are forked beside threads.
+    config = short_config(data, "PPLCNet_x0_25", EMA={"decay": 0.5})
+    stock = script("train", data, config=config, runner=(*OURS, "--no-accelerate"))
+    tuned = script("train", data, "Global.to_static=True", config=config)
+    assert ACCELERATED not in stock
+    assert (ACCELERATED in tuned) == (onednn.unavailable_reason() is None)
+    assert "On stock Paddle, which" not in tuned
+    ours, theirs = (re.findall(r" loss: ([\d.]+)", log) for log in (tuned, stock))
+    assert len(ours) > 5
+    np.testing.assert_allclose(np.float64(ours), np.float64(theirs), rtol=1e-3)
+
+    weights = f"Global.pretrained_model={saved(data / 'PPLCNet_x0_25')}"
+    alone = script("eval", data, weights, config=config, runner=[sys.executable])
+    assert_same_scores(scores(tuned), scores(alone))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["PPLCNet_x1_0_COMO", "MobileNetV3_large_x1_0_COMO"])
+def test_its_expanded_backbone_trains_resumes_evaluates_and_exports(data, name):
+    config = short_config(data, name)
+    script("train", data, config=config)
+    latest = saved(data / name)
+    log = script("train", data, "Global.epochs=2", f"Global.checkpoints={latest}", config=config)
+    assert "[Epoch 1/2]" not in log
+    weights = f"Global.pretrained_model={latest}"
+    assert_same_scores(scores(log), scores(script("eval", data, weights, config=config)))
+
+    path = next(find_images(data / "cifar100/test"))
+    log = script("infer", data, weights, f"Infer.infer_imgs={path}", config=config)
+    [record] = ast.literal_eval(re.findall(r"\[\{'class_ids.*\}\]", log)[-1])
+    script("export_model", data, weights, config=config)
+    probabilities = exported(data / name)(preprocessed(path))[0]
+    np.testing.assert_allclose(record["scores"], probabilities[record["class_ids"]], atol=2e-5)
 
 
 def test_it_trains_under_the_distributed_launcher(data):
