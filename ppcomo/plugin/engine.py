@@ -1,8 +1,8 @@
 """PaddleClas's engine on the tuned kernels."""
 
-import importlib
 import logging
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +24,9 @@ def accelerated(model: nn.Layer, settings: Any, arch: ModuleType) -> nn.Layer:
     threads = _thread_count()
     paddle.base.core.set_num_threads(threads)  # For what stays on stock Paddle, such as attention.
     onednn.set_threads(threads)
-    speed_up(importlib.import_module("..data.preprocess.ops.operators", arch.__name__))
+    package = arch.__name__.rpartition(".")[0]
+    if operators := sys.modules.get(f"{package}.data.preprocess.ops.operators"):
+        speed_up(operators)
     log.info("The network runs on the tuned CPU kernels (%s)", onednn.describe())
     if settings.get("to_static"):
         log.info("Global.to_static is ignored, since a static graph would bypass them")

@@ -16,7 +16,7 @@ from paddleclas_sources import from_checkout, from_wheel
 from PIL import Image
 
 import ppcomo
-from ppcomo import UserError, build_model, list_models, load_weights, save_weights
+from ppcomo import UserError, build_model, list_models, load_weights, onednn, save_weights
 from ppcomo.arch import como_layers, get_weights, trace
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.plugin.transforms import speed_up
@@ -264,19 +264,23 @@ def test_the_command_runs_a_script_against_the_wheel(cli, tmp_path, monkeypatch)
     cli("paddleclas", "tools/train.py").refused("no such script")
 
 
-def test_only_the_block_accelerates_and_never_an_export(build, monkeypatch):
-    monkeypatch.setattr("ppcomo.plugin.engine.accelerated", lambda *_: "accelerated")
+@pytest.mark.skipif(bool(onednn.unavailable_reason()), reason="needs the tuned kernels")
+def test_only_the_block_accelerates_and_never_an_export(build):
+    stock = type(build(NARROW))
     with ppcomo.plugin.accelerating():
-        assert build(NARROW) == build(NARROW, mode="infer") == "accelerated"
-        assert isinstance(build(NARROW, mode="export"), nn.Layer)
-    assert isinstance(build(NARROW), nn.Layer)
+        assert type(model := build(NARROW, mode="infer")) is not stock
+        assert type(build(NARROW, mode="export")) is stock
+    assert run(model).shape == [2, 5]
+    assert type(build(NARROW)) is stock
 
 
 @pytest.mark.parametrize("options", [{"order": ""}, {"order": "hwc", "channel_num": 4}])
 def test_the_faster_transforms_give_the_same_pixels(arch, options):
-    ops = importlib.import_module("..data.preprocess.ops.operators", arch.__name__)
-    # A module of its own, which no other test has sped up.
-    spec = importlib.util.find_spec(ops.__name__)
+    # A module of its own, which no other test has sped up. The wheel has only the predictor's.
+    name = "ppcls.data.preprocess.ops.operators"
+    spec = importlib.util.find_spec(
+        name if arch.__name__ == "ppcls.arch" else "paddleclas.deploy.python.preprocess"
+    )
     spec.loader.exec_module(ops := importlib.util.module_from_spec(spec))
     Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype="u1")).save(
         "a.png"

@@ -36,6 +36,7 @@ WHEEL = pytest.param("wheel", marks=needs_old_wheel)
 TOOLS = {"train": "train", "eval": "eval", "infer": "infer", "export_model": "export"}
 TOOL = """
 import sys
+import zlib  # After Paddle 2.6, it would bind to that one's copy, and crash.
 
 sys.path.append("PaddleClas")
 from ppcls.engine.engine import Engine
