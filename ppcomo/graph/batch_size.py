@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partialmethod
+from traceback import walk_stack
 from typing import Any
 
 from paddle import Tensor
@@ -30,8 +31,7 @@ def watching_batch_size(
             if name in ("__mul__", "__rmul__") and result is not NotImplemented:
                 return BatchSize(result)
             compares_shapes = name in ("__eq__", "__ne__") and isinstance(other[0], BatchSize)
-            in_paddle = sys._getframe(1).f_globals.get("__name__", "").startswith("paddle.")
-            if is_intercepting() and not (compares_shapes or in_paddle):
+            if is_intercepting() and not compares_shapes and not _asked_by_paddle():
                 report()
             return result
 
@@ -42,7 +42,7 @@ def watching_batch_size(
         sizes = original.__get__(tensor)
         if sizes and is_intercepting() and has_batch(tensor):
             sizes[0] = BatchSize(sizes[0])
-            if sys._getframe(1).f_code.co_name == "_len_":
+            if sys._getframe(1).f_code.co_name == "_len_" and not _asked_by_paddle():
                 report()  # That is Paddle's `__len__`, and `len` makes a plain `int` of it.
         return sizes
 
@@ -53,3 +53,10 @@ def watching_batch_size(
             yield
         finally:
             Tensor.shape = original
+
+
+def _asked_by_paddle() -> bool:
+    """Paddle checks shapes too. `len(x)` and `x.size` count for whoever wrote them."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    between = __name__, "functools", "numpy", "paddle.base.dygraph.math_op_patch"
+    return next(it for it in modules if not it.startswith(between)).startswith("paddle.")

@@ -109,6 +109,7 @@ def test_a_constant_is_not_mistaken_for_a_freed_map():
         lambda x: x if x.shape[0] < 100 else -x,
         lambda x: x if x.shape[0] * 3 != 21 else -x,
         lambda x: x if len(x) < 100 else -x,
+        lambda x: x if x.size < 1000 else -x,
         lambda x: x if int(x.shape[0]) < 100 else -x,
         lambda x: x if paddle.shape(x)[0] < 100 else -x,
         lambda x: x * (1 + x.shape[0] // 100),
@@ -127,6 +128,11 @@ def test_a_constant_is_not_mistaken_for_a_freed_map():
 def test_no_one_graph_serves_a_forward_that_looks_at_the_batch_or_the_data(forward):
     with pytest.raises(Unsupported):
         trace_any_batch(Function(forward), SHAPE)
+
+
+def test_paddles_own_look_at_the_shape_is_no_branch():
+    model = nn.Upsample(scale_factor=2)
+    assert not trace(model, noise((2, *SHAPE)), any_batch_size=True).may_branch
 
 
 def test_the_batch_size_may_be_passed_on():
