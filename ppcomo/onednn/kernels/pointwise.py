@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ppcomo.onednn.kernels import gemm, stages
 from ppcomo.onednn.kernels.gemm import Operand, padded, panel_width, per_word, strip_height
 from ppcomo.onednn.kernels.jit import Program, kernel
-from ppcomo.onednn.kernels.stages import Stage
+from ppcomo.onednn.kernels.stages import Rows, Stage
 from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
 
 ROWS = 24
@@ -72,7 +72,8 @@ def forward(
     stages.begin(k, after)
     for start, stop in k.share_blocks(before.images * before.pixels, block):
         stages.run(k, before, start, stop, x, pitch(channels))
-        _multiply(k, x, packed, y, stop - start, product)
+        upcoming = [(before, stop, block), (after, start, block)]
+        _multiply(k, x, packed, y, stop - start, product, upcoming)
         stages.run(k, after, start, stop, y, pitch(filters))
 
 
@@ -105,9 +106,10 @@ def backward(
                 _interleave(k, dy, pairs[0], stop - start, filters)
                 _interleave(k, x, pairs[1], stop - start, channels)
                 operands = pairs[0], pairs[1]
-            _add_outer_products(k, *operands, gradients, stop - start, product)
+            upcoming = [(dy_stage, stop, block), (after, start, block)]
+            _add_outer_products(k, *operands, gradients, stop - start, product, upcoming)
         if after and packed:
-            _multiply(k, dy, packed, dx, stop - start, product)
+            _multiply(k, dy, packed, dx, stop - start, product, [(x_stage, stop, block)])
             stages.run(k, after, start, stop, dx, pitch(channels))
 
 
@@ -122,15 +124,19 @@ def _blocks(
     return blocks
 
 
-def _multiply(k: Program, x: Array, packed: Array, y: Array, rows: Value, product: Product) -> None:
+def _multiply(
+    k: Program, x: Array, packed: Array, y: Array, rows: Value, product: Product, upcoming: list[Rows]
+) -> None:
     depth, width, dtype = product
     panel = panel_width(width)
     a, height = Operand(x, pitch(depth) // per_word(dtype)), strip_height(panel)
-    for first in k.range(0, padded(width), panel):
-        b = Operand(packed.after(first * product.words), panel)
-        for row in k.range(0, rows, height):
-            out = Operand(y.after(first), pitch(width))
-            gemm.microkernel(k, a, b, out, row, (height, panel), product.words)
+    strips, panels = (rows + height - 1) // height, padded(width) // panel
+    for index in k.range(0, panels):
+        b = Operand(packed.after(index * panel * product.words), panel)
+        out = Operand(y.after(index * panel), pitch(width))
+        for strip in k.range(0, strips):
+            stages.prefetch(k, upcoming, index * strips + strip, strips * panels)
+            gemm.microkernel(k, a, b, out, strip * height, (height, panel), product.words)
 
 
 def _interleave(k: Program, block: Array, pairs: Array, rows: Value, channels: int) -> None:
@@ -143,7 +149,7 @@ def _interleave(k: Program, block: Array, pairs: Array, rows: Value, channels: i
 
 
 def _add_outer_products(
-    k: Program, dy: Array, x: Array, gradients: Array, rows: Value, product: Product
+    k: Program, dy: Array, x: Array, gradients: Array, rows: Value, product: Product, upcoming: list[Rows]
 ) -> None:
     filters, channels, dtype = product
     panel, packing = panel_width(channels), per_word(dtype)
@@ -151,5 +157,8 @@ def _add_outer_products(
     for first in k.range(0, padded(channels), panel):
         b = Operand(x.after(first * packing), pitch(channels))
         out = Operand(gradients.after(first), padded(channels))
+        strips = ceil(filters / strip_height(panel))
         for row, height in k.strips(filters, strip_height(panel)):
+            step = first // panel * strips + row // strip_height(panel)
+            stages.prefetch(k, upcoming, step, k.integer(padded(channels) // panel * strips))
             gemm.microkernel(k, a, b, out, row, (height, panel), words, add=rows > 0)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ppcomo.onednn.kernels import stages
 from ppcomo.onednn.kernels.jit import Program, kernel
-from ppcomo.onednn.kernels.stages import Stage
+from ppcomo.onednn.kernels.stages import Rows, Stage
 from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
 
 STRIP = 7
@@ -75,6 +75,13 @@ class Line(NamedTuple):
     """The lines that its windows cover, from the first padded pixel."""
     result: Array
     spare: Array
+    upcoming: list[Rows]
+
+    def prefetch(self, k: Program, c: Lanes, column: Value, columns: Value, w: "Windows") -> None:
+        """At a strip of a vector of channels."""
+        strips = (columns + STRIP - 1) // STRIP
+        step = c.start // LANES * strips + column // STRIP
+        stages.prefetch(k, self.upcoming, step, strips * math.ceil(w.channels / LANES))
 
 
 def _slide(
@@ -112,10 +119,12 @@ def _slide(
             for at in k.range(0, k.integer(0).where(inside, width * w.pitch), LANES):
                 slot[Lanes(at)] = k.constant(fill)
         covered = [ring.after((top + i) % down.kernel * size) for i in range(down.kernel)]
-        yield Line(image, row, covered, result, spare)
+        first, last = ((image * rows + (it * step).at_most(rows)) * columns for it in (row, row + 1))
+        following = (image * height + top + down.kernel - down.padding) * width
+        upcoming = [(source, following, width * down.stride), (after, first, last - first)]
+        yield Line(image, row, covered, result, spare, upcoming)
         if after:
-            first, last = (image * rows + (it * step).at_most(rows) for it in (row, row + 1))
-            stages.run(k, after, first * columns, last * columns, result, w.pitch)
+            stages.run(k, after, first, last, result, w.pitch)
 
 
 def _at(pixel: Value | int, c: Lanes, w: Windows) -> Lanes:
@@ -132,6 +141,7 @@ def depthwise(
     for line in _slide(k, x, after, scratch, sizes, w):
         for c in k.lanes(w.channels):
             for column in k.range(0, sizes.columns, STRIP):
+                line.prefetch(k, c, column, sizes.columns, w)
                 sums: dict[int, Value] = {}
                 for i, data in enumerate(line.ring):
                     data = data.after(c.start + column * stride * w.pitch)
@@ -200,10 +210,14 @@ def depthwise_gradients(
             first, last = ((it * down.stride).at_most(height) for it in (line.row, line.row + 1))
             start, stop = ((line.image * height + it) * width for it in (first, last))
             stages.run(k, x, start, stop, line.spare, w.pitch)
+            line.upcoming.append((x, stop, stop - start))
+        columns = (width + across.stride - 1) // across.stride
         for c in k.lanes(channels):
             # A strip that overhangs its line spills into the next, which is written after it.
             for i_phase in range(down.stride):
-                for column in k.range(0, (width + across.stride - 1) // across.stride, STRIP):
+                for column in k.range(0, columns, STRIP):
+                    if i_phase == 0:
+                        line.prefetch(k, c, column, columns, w)
                     for j_phase in range(across.stride):
                         strip(line, c, column, i_phase, j_phase)
 
@@ -229,6 +243,7 @@ def pool(
     down, across, channels = w
     for line in _slide(k, x, after, scratch, sizes, w, fill=0 if average else -math.inf):
         for column in k.range(0, sizes.columns):
+            stages.prefetch(k, line.upcoming, column, sizes.columns)
             share = _share(k, line.row, column, sizes, w, counts_padding)
             for c in k.lanes(channels):
                 taps = product(line.ring, range(across.kernel))
@@ -260,7 +275,9 @@ def pool_gradient(
     down, across, channels = w
     window = list(product(range(down.transposed.kernel), range(across.transposed.kernel)))
     for line in _slide(k, dy, after, scratch, sizes, w, backward=True):
-        for column in k.range(0, (sizes.width + across.stride - 1) // across.stride):
+        columns = (sizes.width + across.stride - 1) // across.stride
+        for column in k.range(0, columns):
+            stages.prefetch(k, line.upcoming, column, columns)
             top, left = line.row - down.transposed.padding, column - across.transposed.padding
             shares = {
                 (i, j): _share(k, top + i, left + j, sizes, w, counts_padding) for i, j in window

@@ -5,7 +5,7 @@ its thread's cache: one stage fills the block, and another stores or sums what t
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -67,6 +67,10 @@ class Stage(NamedTuple):
     images: Any
     pixels: Any
     loops: list[Loop]
+
+
+Rows = tuple[Stage | None, Value, Value]
+"""A stage, the first of some rows, and their number."""
 
 
 @kernel
@@ -132,6 +136,20 @@ def run(
             for column in k.range(0, width, LANES):
                 c = Lanes(column) if code.whole_vectors else Lanes(column).below(width)
                 _go_down(k, stage, code, located, c, image, k.range(first, last))
+
+
+def prefetch(k: Program, upcoming: Sequence[Rows], step: Value, steps: Value) -> None:
+    """A kernel calls this at each of its steps, so that memory is fetched while it computes."""
+    for stage, start, count in upcoming:
+        first, last = (start + count * it // steps for it in (step, step + 1))
+        for code, width, places in stage.loops if stage else ():
+            touched = [it[1] for it in code.values if it[0] == "load" and it[2] is Reach.PIXEL]
+            touched += [place for place, _ in code.stores]
+            maps = [it for it in map(places.__getitem__, touched) if isinstance(it.array, Array)]
+            for row in k.range(first, last) if maps else ():
+                for column in k.range(0, width, LANES):
+                    for array, pitch, offset in maps:
+                        array.prefetch(row * pitch + offset + column)
 
 
 def _strips(
