@@ -19,21 +19,15 @@ import pytest
 import torch
 
 from ppcomo import arch, onednn, torch_arch
-from ppcomo.onednn import normalisation, operations
-from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.kernels import elementwise, windows
+from ppcomo.onednn import fusion, layout, lowering, network, operations
+from ppcomo.onednn.buffer import Buffer, planning
+from ppcomo.onednn.kernels import elementwise
 from ppcomo.weights.layout import from_torch_layout, to_array
 
 RATE, MOMENTUM, DECAY = 0.5, 0.9, 0.01
 FACTORS = {"float32": 10, "bfloat16": 3}
 """Winograd's tiles of 4 have up to 7 times the error of stock Paddle's direct sums."""
 WORST_PEER = {"float32": 1e-5, "bfloat16": 0.1}
-
-
-def nchw(buffer):
-    wide = Buffer.empty(buffer.shape)
-    elementwise.copy(buffer, wide, buffer.size)
-    return np.asarray(wide).transpose(0, 3, 1, 2)
 
 
 class Decision(NamedTuple):
@@ -46,45 +40,48 @@ class Decision(NamedTuple):
 
 @contextmanager
 def noting(decisions, convolutions):
-    """Lets the tuned kernels run as they are, and looks on."""
+    """Lets the tuned kernels run as they are, and has them copy out the maps that they decide on."""
+    run, noted, choose = lowering._Lowering.run, [], operations.fastest
 
-    def activate(z, scale, shift, _residual, y, _rows, *, channels, relu):
-        if channels.splits > 1:
-            # In float64, and rounded once: a fused multiply-add.
-            wide = nchw(z).transpose(0, 2, 3, 1) * np.asarray(scale, "float64") + np.asarray(shift)
-            wide = wide.astype("float32").reshape(-1, channels.splits, channels.width)
-            best, *others = wide.swapaxes(0, 1).reshape(-1, *y.shape).transpose(0, 1, 4, 2, 3)
-            for other in others:
-                share = (1 + np.sign(best - other)) / 2
-                decisions.append(Decision("maximum", np.stack([best, other]), share))
-                best = np.maximum(best, other)
-        if relu:
-            decisions.append(Decision("relu", nchw(y), nchw(y) > 0))
+    def copied(value, shape):
+        planning.get().open.clear()  # So that it is made from stored maps, as in the backward pass.
+        source = fusion.dense(layout.reshaped(value.data.copy(), shape, "float32"), "float32")
+        elementwise.copy(source, target := Buffer.of_array(np.empty(shape)), target.size)
+        return np.asarray(target).transpose(0, 3, 1, 2)
 
-    def pool(x, *_, w, mean):
-        if not mean:
-            _, kernel, stride, padding, (ceil_mode, _) = zip(w.down, w.across, strict=True)
-            _, indices = torch.nn.functional.max_pool2d_with_indices(
-                torch.tensor(nchw(x)), kernel, stride, padding, ceil_mode=ceil_mode
-            )
-            decisions.append(Decision("pool", nchw(x), indices.numpy()))
+    def watched(self, position, node):
+        nodes = self.graph.nodes
+        is_dropout = node.op == "multiply" and nodes[node.inputs[1]].op == "input"
+        if is_dropout or node.op in ("relu", "maximum", "max_pool"):
+            maps = [copied(self.maps[it], lowering.nhwc(nodes[it].shape)) for it in node.inputs]
+            noted.append((node, maps))
+        return run(self, position, node)
 
-    def mask(_tape, x, factors):
-        decisions.append(Decision("dropout", nchw(x.data), nchw(factors)))
-
-    def convolve(_tape, _x, conv, _weight):
-        convolutions.append(conv)
-
-    def watch(module, name, note):
-        run = getattr(module, name)
-        patch.setattr(module, name, lambda *a, **k: (run(*a, **k), note(*a, **k))[0])
+    def fastest(*arguments):
+        convolutions.append(choose(*arguments))
+        return convolutions[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        watch(normalisation, "_forward", activate)
-        watch(windows, "pool", pool)
-        watch(operations, "mask", mask)
-        watch(operations, "convolve", convolve)
+        patch.setattr(lowering._Lowering, "run", watched)
+        patch.setattr(operations, "fastest", fastest)
+        patch.setattr(network.log, "warning", lambda text, why: pytest.fail(text % why))
         yield
+    decisions += [decision(node, *maps) for node, maps in noted]
+
+
+def decision(node, x, other=None):
+    match node.op:
+        case "relu":
+            return Decision("relu", x.clip(0), x > 0)
+        case "maximum":
+            return Decision("maximum", np.stack([x, other]), (1 + np.sign(x - other)) / 2)
+        case "multiply":
+            return Decision("dropout", x, other)
+    window, _ = node.settings
+    _, indices = torch.nn.functional.max_pool2d_with_indices(
+        torch.tensor(x), *window[:3], ceil_mode=window.ceil_mode
+    )
+    return Decision("pool", x, indices.numpy())
 
 
 class Replay:
@@ -112,7 +109,7 @@ class Replay:
         def distance(index):
             return np.linalg.norm(self.pending[index].basis.ravel() - found.ravel())
 
-        # The tuned step runs a shortcut before the body's last layer, so orders differ a little.
+        # PyTorch's twin may run a block's branches in another order.
         alike = [i for i, it in self.pending.items() if it.kind == kind]
         alike = [i for i in alike if self.pending[i].basis.size == found.size]
         index = min(alike[:4], key=distance)

@@ -33,13 +33,15 @@ Run = Callable[[Graph, list[Tensor]], None]
 
 
 class Deferral(Recorder):
-    def __init__(self, run: Run, report: Callable[[str, str], None]) -> None:
+    def __init__(self, run: Run, report: Callable[[str], None]) -> None:
         super().__init__()
         self._run, self._report = run, report
         self._pending: dict[int, weakref.ref] = {}
         """The tensors without memory that anyone still holds, by their nodes."""
 
     def listen(self, name: str, function: Callable, arguments: tuple, options: dict) -> Any:
+        if not paddle.in_dynamic_mode():  # `to_static` is building a program.
+            return function(*arguments, **options)
         nodes, waits, met = self.graph.nodes, False, []
         for tensor in tensors_in((*arguments, *options.values())):
             if (position := self.positions.get(id(tensor))) is not None:
@@ -57,13 +59,19 @@ class Deferral(Recorder):
                 return self._put_off(name, arguments, options)
             except Unsupported as why:
                 self.flush()
-                self._report(name, str(why))
+                self._report(f"{name.strip('_')}: {why}")
         elif name in _WRITE or name[-1] == "_" != name[-2] or any(map(self._is_statistic, met)):
             self.flush()
         return function(*arguments, **options)
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._pending)
+
     def images(self, array: np.ndarray) -> Tensor:
         """A tensor for NCHW images. They take no reordering if their memory is NHWC."""
+        if array.ndim != 4 or not array.size:
+            return paddle.to_tensor(array)
         source = self.add_value(Node("input", (), array.shape, ("NHWC",)), array)
         return self._tensor(self.add("identity", [Result(source, array.shape)], array.shape))
 

@@ -2,8 +2,9 @@
 
 import sys
 import weakref
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,11 @@ class Executor:
         self._plans: dict[tuple, Plan] = {}
         self._arenas = Arenas()
 
-    def start_call(self) -> None:
-        """Folded weights that a whole call has not used are freed."""
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        """Folded weights that a whole call of the model has not used are freed."""
         self._folded_before, self.folded = self.folded, {}
-
-    def end_call(self) -> None:
+        yield
         self._folded_before = {}
 
     def run(self, graph: Graph, outputs: list[Tensor]) -> None:
@@ -59,7 +60,7 @@ class Executor:
                 backward, lambda: tuple(learning), *map(graph.values.get, plan.input_gradients)
             )
         for tensor in learning:
-            tensor.register_hook(_once_only())
+            tensor.register_hook(partial(_refuse_a_second_pass, backward.release))
 
     def _plan(self, graph: Graph) -> Plan:
         key = tuple(graph.nodes), tuple(graph.outputs), threads()
@@ -105,7 +106,7 @@ class Executor:
 class _Backward:
     """A backward pass that is still to run, and the memory that it needs."""
 
-    release: Callable[[], Any]
+    release: weakref.finalize
 
     def __init__(self, graph: Graph, plan: Plan, arena: Buffer, memory: dict[Slot, Buffer]) -> None:
         self._graph, self._plan, self._arena = Graph(graph.nodes), plan, arena
@@ -153,12 +154,9 @@ def _new(graph: Graph, position: int, slot: Slot, memory: dict[Slot, Buffer]) ->
     return tensor
 
 
-def _once_only() -> Callable[[Tensor], None]:
-    """A hook that refuses a second backward pass: Paddle would crash on entering the PyLayer."""
-    passes = count()
-
-    def hook(_gradient: Tensor) -> None:
-        if next(passes):
-            raise RuntimeError("the tuned CPU kernels allow one backward pass for each forward")
-
-    return hook
+def _refuse_a_second_pass(release: weakref.finalize, _gradient: Tensor) -> None:
+    """A hook. Paddle would crash on entering the PyLayer again."""
+    if not release.alive:
+        raise RuntimeError(
+            "the tuned CPU kernels allow one backward pass for each forward; add up the losses"
+        )

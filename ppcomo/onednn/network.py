@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from ppcomo.graph.interception import intercepting, is_intercepting
 from ppcomo.onednn.deferral import Deferral
@@ -38,38 +38,42 @@ class TunedNetwork:
         self.model = model
         self.dtype = dtype
         self._executor = Executor(dtype)
+        self._is_traceable = True
 
-    def __call__(self, images: Any, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, images: np.ndarray | Tensor) -> Any:
         """The model's output for NCHW `images`. An array is best a view of NHWC memory."""
-
-        def call(deferral: Deferral | None) -> Any:
-            x = images
-            if isinstance(x, np.ndarray):
-                is_batch = deferral and x.ndim == 4 and x.size
-                x = deferral.images(x) if deferral and is_batch else paddle.to_tensor(x)
-            return self.model(x, *arguments, **options)
-
-        return self.run(call)
+        if isinstance(images, Tensor):
+            return self.run(lambda _: self.model(images))
+        return self.run(lambda to_tensor: self.model(to_tensor(images)))
 
     def weights_changed(self) -> None:
         """Free the folded weights that evaluation caches. It notices a change by itself."""
         self._executor.folded.clear()
 
-    def run(self, call: Callable[[Deferral | None], Any]) -> Any:
-        if is_intercepting() or not paddle.in_dynamic_mode():
-            return call(None)
-        reported, stock = _reported.setdefault(self.model, set()), dict[str, list[nn.Layer]]()
+    def run(self, call: Callable[[Callable[[np.ndarray], Tensor]], Any]) -> Any:
+        """The result of `call`, which gets a function that turns an array into a tensor."""
+        if is_intercepting() or not (self._is_traceable and paddle.in_dynamic_mode()):
+            return call(paddle.to_tensor)
+        reported, stock = _reported.setdefault(self.model, set()), dict[str, list[Any]]()
 
-        def report(operation: str, why: str) -> None:
-            if (reason := f"{operation.strip('_')}: {why}") not in reported:
+        def report(reason: str) -> None:
+            if reason not in reported:
                 stock.setdefault(reason, []).append(_calling_layer())
 
-        deferral = Deferral(self._executor.run, report)
-        self._executor.start_call()
-        with intercepting(deferral.listen):
-            result = call(deferral)
-        deferral.flush()
-        self._executor.end_call()
+        deferral, failure = Deferral(self._executor.run, report), None
+        with self._executor.one_call():
+            try:
+                with intercepting(deferral.listen):
+                    result = call(deferral.images)
+            except Exception as error:
+                if not deferral.is_waiting:
+                    raise
+                failure = type(error).__name__
+            else:
+                deferral.flush()
+        if failure:  # Either the model is at fault, or some C code was given a tensor with no memory.
+            result, self._is_traceable = call(paddle.to_tensor), False
+            stock = {f"tracing it raises a {failure}": [self.model]}
         if stock:
             reported.update(stock)
             names = {id(layer): name for name, layer in self.model.named_sublayers()}

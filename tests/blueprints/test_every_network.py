@@ -14,7 +14,6 @@ from ppcomo.blueprints.registry import MODELS
 from ppcomo.models import list_models
 from ppcomo.models.agreement import check_agreement
 from ppcomo.models.complexity import count, measure
-from ppcomo.onednn.coverage import is_fusible
 from ppcomo.utils.arrays import relative_difference
 from ppcomo.weights.layout import from_torch_layout
 
@@ -103,7 +102,6 @@ def check_network(name, size, **options):
     assert check_agreement(model, twin, images[:1].astype("float32")) < 1e-4
     if not onednn.unavailable_reason():
         tuned = copy.deepcopy(model)
-        assert is_fusible(tuned)
         tuned.train()
         # Winograd's rounding adds up in the full-size VGG19_COMO, to 10.3 times stock Paddle's.
         factors = FACTORS if is_narrow else {"float32": 20}

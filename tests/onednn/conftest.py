@@ -1,4 +1,7 @@
+import paddle
 import pytest
+from paddle import nn
+from paddle.base import core
 from disassembly import OBJDUMP, avx512_instructions
 
 from ppcomo import onednn
@@ -26,7 +29,16 @@ def held_to_avx2(two_threads, monkeypatch):
 
 
 @pytest.fixture
-def forbid_stock_convolutions(monkeypatch):
-    """Below `Conv2D.forward`: with that patched, stock Paddle would be right to run."""
-    target = "paddle.nn.functional.conv._conv_nd"
-    return lambda: monkeypatch.setattr(target, lambda *_, **__: pytest.fail("a stock one ran"))
+def forbid_stock_convolutions():
+    """From its call on, by Paddle's own count of the kernels that it runs."""
+
+    def convolutions():
+        return {name: it for name, it in core.get_low_precision_op_list().items() if "conv" in name}
+
+    before = []
+    paddle.set_flags({"FLAGS_low_precision_op_list": 1})
+    nn.Conv2D(1, 1, 1)(paddle.ones([1, 1, 1, 1]))
+    yield lambda: before.append(convolutions())
+    paddle.set_flags({"FLAGS_low_precision_op_list": 0})
+    assert before[0], "Paddle doesn't count"
+    assert convolutions() == before[0]

@@ -12,9 +12,8 @@ from helpers import ROOT, TINY, read_metrics
 from paddle import nn
 from test_tuned_layers import FOREIGN, assert_like_stock, images
 
-from ppcomo import COMO, build_model, list_models, onednn
-from ppcomo.arch import edits
-from ppcomo.onednn.coverage import fallbacks, is_fusible
+from ppcomo import COMO, onednn
+from ppcomo.arch.layers import ConvNormAct
 
 
 @pytest.fixture
@@ -27,8 +26,7 @@ def model():
 def test_an_edit_trains_and_evaluates(name, model, monkeypatch, caplog):
     monkeypatch.setattr(*EDITS[name])
     assert_like_stock(model, images(), tolerance=1e-3)
-    [line] = caplog.messages
-    assert f".{EDITS[name][1]} has been changed" in line
+    assert len(caplog.messages) == (name == "soft_maximum")
 
 
 def test_an_edit_after_the_first_call_and_its_undoing(model, monkeypatch, caplog):
@@ -41,10 +39,7 @@ def test_an_edit_after_the_first_call_and_its_undoing(model, monkeypatch, caplog
         assert not paddle.allclose(net(x), before, atol=1e-3)
         assert paddle.allclose(onednn.TunedNetwork(model)(x), model(x), atol=1e-5)
     assert paddle.equal_all(net(x), before)
-    assert caplog.messages == [
-        "On stock Paddle, which is slower: block.shortcut and 1 more "
-        "(COMO.forward has been changed)"
-    ]
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("name", ["mean", "responses", "Block", "SqueezeExcite", "Sequential"])
@@ -83,62 +78,35 @@ def test_other_parts_and_settings(model, caplog):
     model.block.shortcut.bn, model.block.shortcut.splits = nn.BatchNorm2D(36), 3
     model.block.shortcut.out_channels = 1  # Which only a layer with groups reads.
     assert_like_stock(model, images(), tolerance=1e-3)
-    assert "stem.0 (ConvNormAct.bn is a GroupNorm)" in caplog.text
-    assert "block.shortcut (no kernel for this number of splits of COMO)" in caplog.text
+    assert caplog.messages == ["On stock Paddle, which is slower: stem.0.bn (group_norm: no kernel)"]
 
 
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("between", "1 (no kernel for GELU)"),
-        ("subclass", "0 (no kernel for Doubled)"),
-        ("custom", "the model (no kernel for Custom); head.0 (no kernel for Linear)"),
-        ("dilated", "the model (no kernel for this dilation of ConvNormAct)"),
-        ("hook on a unit", "1.body (a hook is registered)"),
-        ("hook inside a unit", "0 (a hook is registered)"),
-    ],
-)
-def test_the_log_names_what_runs_on_stock_paddle(name, said, caplog):
+def test_the_log_names_what_runs_on_stock_paddle_once(caplog):
+    units = [[ConvNormAct(6, 6), nn.ELU()] for _ in range(3)]
+    model = nn.Sequential(*(it for unit in units for it in unit), nn.AdaptiveAvgPool2D(2))
+    for _ in range(2):
+        onednn.TunedNetwork(model)(images())
+    assert caplog.messages == [
+        "On stock Paddle, which is slower: 1 and 2 more (elu: no kernel); "
+        "6 (pool2d: no kernel for this adaptive size)"
+    ]
+
+
+@pytest.mark.parametrize("name", [it for it in FOREIGN if it != "custom"])
+def test_other_layers_and_hooks_are_tuned(name, caplog):
     onednn.TunedNetwork(FOREIGN[name]())(images())
-    [line] = caplog.messages
-    assert f": {said}" in line
-
-
-def test_shipped_networks_are_tuned_whole():
-    """If this fails after a change to a layer's code, see `arch/originals.py`."""
-    for name in [*list_models("*34_COMO"), "InceptionV3", "WRN_28_10_COMO", "Xception"]:
-        model = build_model(name, class_num=3, image_size=32, width=4)
-        assert not fallbacks(model)
-        assert is_fusible(model)
-
-
-def test_comments_and_names_are_no_edit(model, monkeypatch):
-    source = '''
-import paddle
-
-def forward(layer, maps):
-    """The maximum."""
-
-    # Pairwise.
-    return layer.activation(layer.combine(layer.responses(maps), paddle), paddle)
-'''
-    for text, expected in ((source, None), (source.replace("(maps)", "(-maps)"), "COMO.forward")):
-        exec(text, scope := {})
-        monkeypatch.setattr(COMO, "forward", scope["forward"])
-        assert edits.why_unknown(model.block.shortcut) == (
-            expected and f"{expected} has been changed"
-        )
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "changed"),
+    ("file", "old", "new"),
     [
-        ("arch/como.py", "self.responses(x)", "self.responses(x)[:1]", "COMO.forward"),
-        ("blueprints/combinations.py", "xp.maximum", "xp.add", "Max.__call__"),
-        ("blueprints/activations.py", "relu(x)", "tanh(x)", "ReLU.__call__"),
+        ("arch/como.py", "self.responses(x)", "self.responses(x)[:1]"),
+        ("blueprints/combinations.py", "xp.maximum", "xp.add"),
+        ("blueprints/activations.py", "relu(x)", "tanh(x)"),
     ],
 )
-def test_an_edited_source_file_trains(folders, file, old, new, changed):
+def test_an_edited_source_file_trains(folders, file, old, new):
     shutil.copytree(ROOT / "ppcomo", "ppcomo", ignore=shutil.ignore_patterns("__pycache__"))
     source = Path("ppcomo", file)
     source.write_text(source.read_text().replace(old, new))
@@ -149,7 +117,7 @@ def test_an_edited_source_file_trains(folders, file, old, new, changed):
         return subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
 
     one_step = "DataLoader.Train.sampler.batch_size=48"
-    assert train(one_step).count(f"({changed} has been changed)") == 1
+    assert "tuned kernels" in train(one_step)
     train(one_step, "Global.tuned_kernels=false", "Global.output_dir=stock")
     [tuned], [stock] = read_metrics("run"), read_metrics("stock")
     assert tuned["train_loss"] == pytest.approx(stock["train_loss"], rel=1e-4)

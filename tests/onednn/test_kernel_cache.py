@@ -30,8 +30,8 @@ def traces(monkeypatch):
         forget()
         calls.clear()
         x, y = Buffer.of_array(np.arange(40.0)), Buffer.empty((40,))
-        elementwise.multiply(x, x, y, 40)
-        np.testing.assert_array_equal(y, np.arange(40) ** 2)
+        elementwise.copy(x, y, 40)
+        np.testing.assert_array_equal(y, np.arange(40))
         return len(calls)
 
     yield run
@@ -56,9 +56,9 @@ def test_a_limit_on_onednn_holds_for_our_code_whatever_is_cached(traces):
     [native] = Path("kernels").rglob("output.pkl")
     assert avx512_instructions(joblib.load(native))
     script = """
-from ppcomo.onednn.kernels.elementwise import Buffer, multiply
+from ppcomo.onednn.kernels.elementwise import Buffer, copy
 x = Buffer.of_array(range(40))
-multiply(x, x, x, 40)
+copy(x, x.like(), 40)
 """
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -249,7 +249,6 @@ FOREIGN = {
 def test_foreign_layers(name):
     model = FOREIGN[name]()
     assert_like_stock(model, images())
-    assert not any("forward" in vars(layer) for layer in model.sublayers(include_self=True))
 
 
 @pytest.mark.parametrize("name", ["como3", "grouped como", "como without norm"])
@@ -262,7 +261,6 @@ def test_a_hook_gets_the_splits_responses_from_the_tuned_kernels(name, forbid_st
     with paddle.no_grad():
         onednn.TunedNetwork(layer)(x)
     np.testing.assert_allclose(paddle.stack(seen).numpy(), expected, atol=1e-4)
-    assert "conv_norm" not in vars(layer)
 
 
 def test_units_inside_a_custom_layer_are_tuned(forbid_stock_convolutions):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -91,6 +92,15 @@ def test_a_second_backward_is_refused():
         loss.backward()
 
 
+def test_a_second_backward_from_another_output_is_refused():
+    model = build([Como(3, 4)])
+    model[0].forward = model[0].responses
+    first, second = onednn.TunedNetwork(model)(images())
+    first.sum().backward(retain_graph=True)
+    with pytest.raises(Exception, match="one backward pass"):
+        second.sum().backward()
+
+
 def test_second_derivatives_are_refused():
     model = network()
     loss = onednn.TunedNetwork(model)(images()).square().sum()
@@ -178,10 +188,13 @@ def test_unchanged_weights_are_folded_once():
     net = onednn.TunedNetwork(model)
     with paddle.no_grad():
         net(images())
-        first = dict(net._folded)
+        first = dict(net._executor.folded)
         net(images())
     assert len(first) == 4
-    assert all(net._folded[unit] is folded for unit, folded in first.items())
+    assert all(net._executor.folded[key].weights is it.weights for key, it in first.items())
+    model.train()
+    net(images())
+    assert not net._executor.folded
 
 
 @pytest.mark.parametrize("size", [1, 16, 45, 1000])
@@ -229,18 +242,15 @@ def test_steps_leave_no_memory_behind():
 
 
 @pytest.mark.parametrize(
-    ("part", "message"),
-    [
-        (Conv(4, 8), "can't take"),
-        (Conv(3, 8, 19, padding=0), "can't take"),
-        (Norm(4), "of 4 channels was given 3"),
-        (Head(4, 2), "of 4 inputs was given 3"),
-        (Residual(Conv(3, 8, relu=False)), "shortcut"),
-    ],
+    "part",
+    [Conv(4, 8), Conv(3, 8, 19, padding=0), Norm(4), Head(4, 2), Residual(Conv(3, 8, relu=False))],
 )
-def test_mismatched_shapes_are_refused(part, message):
-    with pytest.raises(ValueError, match=message):
-        onednn.TunedNetwork(build(part))(images())
+def test_mismatched_shapes_get_paddles_own_error(part):
+    model = build(part)
+    with pytest.raises(Exception, match=r"shape|dim") as stock:
+        model(paddle.to_tensor(images()))
+    with pytest.raises(stock.type, match=re.escape(str(stock.value)[:60])):
+        onednn.TunedNetwork(model)(images())
 
 
 def test_other_processors_get_a_reason(monkeypatch):
