@@ -44,7 +44,8 @@ def noting(decisions, convolutions):
     run, noted, choose = lowering._Lowering.run, [], operations.fastest
 
     def copied(value, shape):
-        planning.get().open.clear()  # So that it is made from stored maps, as in the backward pass.
+        planning.get().open.clear()  # So that it is made from rounded maps, as in the backward pass.
+        fusion.store(*(it for it in value.data.walk() if it.keep and it.shape == shape))
         source = fusion.dense(layout.reshaped(value.data.copy(), shape, "float32"), "float32")
         elementwise.copy(source, target := Buffer.of_array(np.empty(shape)), target.size)
         return np.asarray(target).transpose(0, 3, 1, 2)

@@ -56,13 +56,17 @@ def is_intercepting() -> bool:
     return _listener.get() is not None
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     """The tensors among an operation's arguments or results."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    if isinstance(value, dict):
+        value = list(value.values())
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else [value]:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += tensors_in(item)
+    return found
 
 
 def _point(at_wrappers: bool) -> None:

@@ -185,7 +185,7 @@ def _dropout(r: Recorder, x: Operand, *settings: Any) -> Result | tuple[Result, 
     _, rate, evaluates, mode, *_ = settings
     if not evaluates:  # Paddle draws the mask, so a seed gives the same one as without a graph.
         drawn = paddle._C_ops.dropout(paddle.ones(x.shape, x.dtype), *settings)
-        result = _multiply(r, x, next(tensors_in(drawn)))
+        result = _multiply(r, x, tensors_in(drawn)[0])
     elif mode == "upscale_in_train":
         result = _elementwise("identity", r, x)
     else:

@@ -142,13 +142,13 @@ class _Tracer(Recorder):
         return next(map(self.position, tensors_in(value)), None)
 
     def run(self, name: str, function: Callable, arguments: tuple, options: dict[str, Any]) -> Any:
-        operands: list[Any] = list(tensors_in((arguments, options)))
+        operands: list[Any] = tensors_in((arguments, options))
         for it in operands:
             self.graph.users.setdefault(id(it), set()).add(self._running[-1][0])
         returned = function(*arguments, **options)
         if name == "place" or not any(map(self.is_traced, operands)):
             return returned
-        tensors = operands[:1] if returned is None else list(tensors_in(returned))  # As `copy_`.
+        tensors = operands[:1] if returned is None else tensors_in(returned)  # As `copy_`.
         try:
             results = operations.record(self, name, arguments, options)
             results = [results] if isinstance(results, Result) else list(filter(None, results))

@@ -23,6 +23,8 @@ CACHED_NODES = 2**13
 """Plans are dropped, the oldest first, when their graphs have more nodes than this in all."""
 
 _CPU = paddle.CPUPlace()
+_TAKES_LISTS = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)
+"""In Paddle 2.6, a list among a PyLayer's inputs gets the wrong gradients."""
 
 
 class Executor:
@@ -55,10 +57,10 @@ class Executor:
         backward.release = weakref.finalize(backward, self._arenas.give_back, arena)
         pairs = zip(graph.outputs, outputs, strict=True)
         learning = [tensor for it, tensor in pairs if it in plan.output_gradients]
+        inputs = [graph.values[it] for it in plan.input_gradients]
         with paddle.set_grad_enabled(True):
-            _Node.apply(
-                backward, lambda: tuple(learning), *map(graph.values.get, plan.input_gradients)
-            )
+            given = [[_Anchor.apply(*inputs), *inputs]] if _TAKES_LISTS else inputs
+            _Node.apply(backward, lambda: tuple(learning), *given)
         for tensor in learning:
             tensor.register_hook(partial(_refuse_a_second_pass, backward.release))
 
@@ -136,7 +138,7 @@ class _Backward:
 
 class _Node(PyLayer):
     @staticmethod
-    def forward(context: Any, backward: _Backward, outputs: Callable, *_inputs: Tensor) -> Any:
+    def forward(context: Any, backward: _Backward, outputs: Callable, *_inputs: Any) -> Any:
         context.run = backward
         context.set_materialize_grads(False)
         return outputs()
@@ -145,7 +147,25 @@ class _Node(PyLayer):
     def backward(context: Any, *gradients: Tensor | None) -> Any:
         if paddle.is_grad_enabled():  # By `create_graph`, whose graph would leave this pass out.
             raise RuntimeError("the tuned CPU kernels have no second derivatives")
-        return context.run(gradients)
+        results = context.run(gradients)
+        return ([None, *results],) if _TAKES_LISTS else results
+
+
+class _Anchor(PyLayer):
+    """Lets `paddle.grad` ask for the gradients of only some inputs.
+
+    It refuses a PyLayer's other gradients, without saying which those are. But of a list it checks
+    just the first, and one that depends on all the others is always asked for.
+    """
+
+    @staticmethod
+    def forward(context: Any, *inputs: Tensor) -> Tensor:
+        context.count = len(inputs)
+        return paddle._C_ops.empty([], paddle.float32, _CPU)
+
+    @staticmethod
+    def backward(context: Any, _gradient: Tensor) -> tuple[None, ...]:
+        return (None,) * context.count
 
 
 def _new(graph: Graph, position: int, slot: Slot, memory: dict[Slot, Buffer]) -> Tensor:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from math import ceil, prod
 
 from ppcomo.onednn import formula
-from ppcomo.onednn.buffer import Buffer
+from ppcomo.onednn.buffer import ITEM_SIZES, Buffer
 from ppcomo.onednn.formula import Formula, Shape, join, literal
 from ppcomo.onednn.fusion import BLOCK_NUMBERS, dense, dtype_for, filling, produce
 from ppcomo.onednn.kernels import stages
@@ -52,6 +52,23 @@ def concatenate(tape: Tape, parts: Sequence[Map]) -> Map:
     cuts = list(pairwise(accumulate((it.data.width for it in parts), initial=0)))
     y = join([it.data for it in parts])
     return tape.record(y, lambda dy: [dy.columns(*cut) for cut in cuts], *parts)
+
+
+def crop(tape: Tape, x: Map, shape: Shape, axis: int, start: int) -> Map:
+    """Along the height or the width."""
+    whole, dtype = x.data.shape, dtype_for(x.data.shape)
+    apart = MemoryDesc.dense(shape, dtype)
+    within = MemoryDesc.dense(whole, dtype)._replace(shape=shape)
+    offset = start * prod(whole[axis + 1 :]) * ITEM_SIZES[dtype]
+
+    def backward(dy: Formula) -> list[Formula]:
+        dx = dense(literal(0, whole))
+        reorder(apart, within)(dense(dy, dtype), replace(dx, address=dx.address + offset))
+        return [formula.stored(dx)]
+
+    source, y = dense(x.data), Buffer.empty(shape, dtype)
+    reorder(within, apart)(replace(source, address=source.address + offset), y)
+    return tape.record(formula.stored(y), backward, x)
 
 
 def take(tape: Tape, x: Map, channels: Sequence[int]) -> Map:

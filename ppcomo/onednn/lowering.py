@@ -56,8 +56,10 @@ def check(nodes: list[Node], node: Node) -> None:
                 fits = shape[:3] in (whole[:3], (whole[0], 1, 1), (1, 1, 1))
                 one_channel = shape[3] == 1 and (prod(shape) == 1 or not operand.needs_gradient)
                 require(fits and (shape[3] == whole[3] or one_channel), "broadcast")
-    elif node.op in ("slice", "concat"):
-        require(settings[0] == 1 or 1 < settings[0] < rank - 2 and node.op == "slice", "axis")
+    elif node.op == "concat":
+        require(settings[0] == 1, "axis")
+    elif node.op == "slice":
+        require(0 < settings[0] < (4 if rank == 4 else max(2, rank - 2)), "axis")
     elif node.op == "transpose":
         order = settings[0]
         require(rank > 4 and (order[0], *order[-2:]) == (0, rank - 2, rank - 1), "order of axes")
@@ -140,6 +142,8 @@ class _Lowering:
             case "concat", _:
                 parts = [self._read(node, i) for i in range(len(node.inputs))]
                 return layout.concatenate(tape, parts)
+            case "slice", (axis, start, _) if len(node.shape) == 4 and axis > 1:
+                return layout.crop(tape, self._read(node, 0), shape, axis - 1, start)
             case "slice", (axis, start, stop):
                 return self._rearrange(node, lambda it: it.take(range(start, stop), axis))
             case "transpose", (order,):

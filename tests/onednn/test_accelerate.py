@@ -16,6 +16,8 @@ from test_tuned_layers import assert_like_stock
 import ppcomo
 from ppcomo import UserError, accelerate, onednn
 
+needs_paddle_3 = pytest.mark.skipif(paddle.__version__ < "3.3", reason="its PyLayer refuses this")
+
 
 class Net(nn.Layer):
     def __init__(self):
@@ -72,7 +74,8 @@ def test_it_shares_everything_with_the_model(forbid_stock_convolutions, caplog):
     model.fc = nn.Linear(8, 7)
     forbid_stock_convolutions()
     assert not fast.training
-    for it in (fast, accelerate(fast), copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+    pickled = [pickle.loads(pickle.dumps(fast))] if paddle.__version__ > "3" else []
+    for it in (fast, accelerate(fast), copy.deepcopy(fast), *pickled):
         assert it(batch(), scale=2)["logits"].shape == [4, 7]
     assert copy.deepcopy(fast).fc.weight is not fast.fc.weight
     assert not caplog.messages
@@ -136,6 +139,7 @@ def test_hooks_see_and_change_the_maps():
     same_as_stock(script)
 
 
+@needs_paddle_3
 def test_gradients_of_inner_maps():
     def script(model):
         maps, gradients = [], []
@@ -146,6 +150,17 @@ def test_gradients_of_inner_maps():
         maps[-1].retain_grads()
         total.backward()
         yield from (maps[-1].grad, *gradients)
+
+    same_as_stock(script)
+
+
+@needs_paddle_3
+def test_the_gradient_of_the_images_alone():
+    def script(model):
+        (x := batch()).stop_gradient = False
+        yield from paddle.grad(loss(model(x)), x)
+        yield from paddle.grad(loss(model(x)), model.body[0].weight)
+        yield from (it.grad for it in model.parameters())
 
     same_as_stock(script)
 
@@ -253,8 +268,8 @@ def test_parts_that_go_their_own_way(name, caplog):
 
 def test_an_error_in_forward_is_the_users_and_changes_nothing(forbid_stock_convolutions):
     fast, before = accelerate(Net()), vars(paddle._C_ops).copy()
-    with pytest.raises(TypeError):
-        fast(batch(), scale="big")
+    with pytest.raises(ValueError, match="Broadcast"):
+        fast(batch(), scale=paddle.ones([3]))
     hook = fast.body.register_forward_post_hook(lambda *_: {}["missing"])
     with pytest.raises(KeyError, match="missing"):
         fast(batch())

@@ -72,7 +72,7 @@ class Program:
         self.threads = self._ask_openmp(_THREAD_COUNT)
 
     def constant(self, number: float) -> Value:
-        return Value(self._builder, VECTOR([float(number)] * LANES))
+        return Value(self._builder, values.constant(VECTOR, float(number)))
 
     def integer(self, number: int) -> Value:
         return Value(self._builder, INT(number))

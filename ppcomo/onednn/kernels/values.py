@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -14,10 +15,14 @@ LANES = 16
 class _BFloat(ir.Type):
     intrinsic_name = "bf16"
 
+    def __hash__(self) -> int:
+        return id(self)
+
     def _to_string(self) -> str:
         return "bfloat"
 
 
+@cache
 def vector_of(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, LANES)
 
@@ -26,12 +31,19 @@ BIT, INT32, INT, FLOAT = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.Float
 BFLOAT = _BFloat()
 ADDRESS, VECTOR, MASK = ir.PointerType(), vector_of(FLOAT), vector_of(BIT)
 PRECISE, WORDS = vector_of(ir.DoubleType()), vector_of(INT32)
+_LANE_NUMBERS = WORDS(list(range(LANES)))
 ELEMENTS = {
     "uint8": ir.IntType(8),
     "bfloat16": ir.IntType(16),
     "float32": FLOAT,
     "float64": ir.DoubleType(),
 }
+
+
+@cache
+def constant(kind: ir.VectorType, number: float) -> ir.Constant:
+    """In every lane. Making and printing such vectors anew would take a third of the tracing."""
+    return kind([number] * kind.count)
 
 
 def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
@@ -91,7 +103,7 @@ class Value:
         """`other` in this value's type."""
         kind = self.ir.type
         if not isinstance(other, Value):
-            return kind([float(other)] * LANES) if kind in (VECTOR, PRECISE) else INT(other)
+            return constant(kind, float(other)) if kind in (VECTOR, PRECISE) else INT(other)
         if other.ir.type == INT and kind in (VECTOR, PRECISE):
             return splat(self.builder, self.builder.sitofp(other.ir, kind.element))
         return other.widened().ir if kind == PRECISE else other.ir
@@ -173,11 +185,11 @@ class Lanes:
         """Of consecutive indices, those below `stop`."""
         builder = self.start.builder
         left = splat(builder, builder.trunc((stop - self.start).ir, INT32))
-        return replace(self, mask=builder.icmp_signed("<", left.type(list(range(LANES))), left))
+        return replace(self, mask=builder.icmp_signed("<", _LANE_NUMBERS, left))
 
     def only_if(self, condition: Value) -> Lanes:
         builder = condition.builder
-        mask = builder.select(condition.ir, self.mask or MASK([1] * LANES), MASK(None))
+        mask = builder.select(condition.ir, self.mask or constant(MASK, 1), MASK(None))
         return replace(self, mask=mask)
 
 
@@ -193,7 +205,7 @@ class Array:
         builder, stored = self.builder, self._load(at)
         if self.dtype == "bfloat16":
             bits = builder.zext(stored, vector_of(INT32))
-            stored = builder.bitcast(builder.shl(bits, bits.type([16] * LANES)), VECTOR)
+            stored = builder.bitcast(builder.shl(bits, constant(WORDS, 16)), VECTOR)
         elif self.dtype == "uint8":
             stored = builder.uitofp(stored, VECTOR)
         return Value(builder, stored)
@@ -246,6 +258,8 @@ class Array:
         return vector_of(ELEMENTS[self.dtype])
 
     def _load(self, at: Lanes) -> ir.Value:
+        if at.step == 1 and not at.mask:
+            return self.builder.load(self._place(at)[0], align=1, typ=self._vector)
         kind = "load" if at.step == 1 else "gather"
         return self._access(kind, self._vector, *self._place(at), self._vector(None))
 
@@ -274,7 +288,7 @@ class Array:
             offsets = vector_of(INT32)([lane * at.step for lane in range(LANES)])
             pointer = builder.gep(pointer, [offsets], source_etype=element)
             pointer.type = vector_of(ADDRESS)
-        return pointer, INT32(1), at.mask or MASK([1] * LANES)
+        return pointer, INT32(1), at.mask or constant(MASK, 1)
 
 
 def _spans(at: Lanes, fields: int) -> Iterator[Lanes]:
