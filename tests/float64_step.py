@@ -40,11 +40,11 @@ class Decision(NamedTuple):
 
 @contextmanager
 def noting(decisions, convolutions):
-    """Lets the tuned kernels run as they are, and has them copy out the maps that they decide on."""
+    """Lets the tuned kernels run as they are, and has them copy out the maps they decide on."""
     run, noted, choose = lowering._Lowering.run, [], operations.fastest
 
     def copied(value, shape):
-        planning.get().open.clear()  # So that it is made from rounded maps, as in the backward pass.
+        planning.get().open.clear()  # So it is made from rounded maps, as in the backward pass.
         fusion.store(*(it for it in value.data.walk() if it.keep and it.shape == shape))
         source = fusion.dense(layout.reshaped(value.data.copy(), shape, "float32"), "float32")
         elementwise.copy(source, target := Buffer.of_array(np.empty(shape)), target.size)

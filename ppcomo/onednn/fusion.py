@@ -1,4 +1,4 @@
-"""Turns formulas into stages, and hands each to a kernel that has its operand in cache, if one has."""
+"""Turns formulas into stages, and hands each to a kernel with its operand in cache, if any."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ from ppcomo.onednn.schedule import IfRead, Schedule
 
 BLOCK_NUMBERS = 2**14
 """In a block of rows that several loops go over, one after the other."""
+STREAMED_NUMBERS = 2_500_000
+"""A larger map would have left the caches by the time that it is read."""
 
 Stores = list[tuple[Formula, Place]]
 Sums = list[tuple[Formula, Buffer]]
@@ -74,7 +76,7 @@ def sums(*formulas: Formula, images: int = 1) -> list[Formula]:
 
 
 def filling(formula: Formula, every_row: bool = True) -> Stage:
-    """A stage that puts `formula` in a kernel's block. Only one that sees every row can keep any."""
+    """A stage that puts `formula` in a kernel's block. To keep any, it must see every row."""
     for it in list(formula.walk()):
         if it.keep and not every_row:
             store(it)
@@ -209,6 +211,7 @@ def _loop(shape: Shape, stores: Stores, summed: Sums, in_block: Buffer | None) -
         if it.keep and not it.place and it.shape == shape and it not in results:
             _note(it, Buffer.empty(shape, dtype_for(shape)))
             stores = [*stores, (it, it.place)]  # type: ignore[list-item]
+    is_aligned = all(it.pitch % LANES == it.offset % LANES == 0 for _, it in stores)
     code = Code(
         tuple(values),
         tuple((index(_if_read(place)), positions[it]) for it, place in stores),
@@ -221,6 +224,7 @@ def _loop(shape: Shape, stores: Stores, summed: Sums, in_block: Buffer | None) -
             for it, to in summed
         ),
         shape[3] % LANES == 0,
+        shape[3] % LANES == 0 and prod(shape) > STREAMED_NUMBERS and is_aligned,
     )
     return Loop(code, shape[3], places)
 

@@ -1,7 +1,9 @@
 """From a graph to a plan: the kernel calls of its forward and its backward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from ppcomo.graph.operations import require
 from ppcomo.onednn import elementwise, folding, layout, normalisation, operations
 from ppcomo.onednn.buffer import Buffer, Slot
 from ppcomo.onednn.convolution import Convolution, fastest
-from ppcomo.onednn.formula import Formula, Shape, literal, stored
+from ppcomo.onednn.formula import Formula, Shape, stored
 from ppcomo.onednn.fusion import Fuser, dense, store
 from ppcomo.onednn.library import threads
 from ppcomo.onednn.schedule import Schedule, Sequence
@@ -169,7 +171,7 @@ class _Lowering:
             )
 
     def _read(self, node: Node, index: int, shape: Shape | None = None) -> Map:
-        """An input of `node`, as a map of `shape`; by default, the shape that the graph gives it."""
+        """An input of `node`, as a map of `shape`; by default, of its shape in the graph."""
         source = node.inputs[index]
         x = self.maps[source]
         key = (
@@ -211,13 +213,14 @@ class _Lowering:
             residual = dense(
                 layout.reshaped(self.maps[chain.residual].data, conv.output_shape), conv.dtype
             )
-        self.plan.folds.append((chain, conv, *map(self.schedule.brought, (packed, bias))))
+        slots = self.schedule.brought(packed), self.schedule.brought(bias)
+        self.plan.folds.append((chain, conv, *slots))
         y = Map(stored(conv.forward(dense(x.data, conv.dtype), packed, bias, residual)))
         self.maps |= dict.fromkeys(chain.nodes, y)
         return y
 
-    def _rearrange(self, node: Node, move) -> Map:
-        """Whole maps change places. Often that is within each image, whatever the batch axis says."""
+    def _rearrange(self, node: Node, move: Callable[..., Any]) -> Map:
+        """Whole maps change places. Often within each image, whatever the batch axis says."""
         source = self.graph.nodes[node.inputs[0]].shape
         leading, usual = source[: max(2, len(source) - 2)], nhwc(source)
         moved = move(np.arange(prod(leading)).reshape(leading)).ravel()

@@ -71,7 +71,9 @@ class TunedNetwork:
                 failure = type(error).__name__
             else:
                 deferral.flush()
-        if failure:  # Either the model is at fault, or some C code was given a tensor with no memory.
+        if (
+            failure
+        ):  # Either the model is at fault, or some C code was given a tensor with no memory.
             result, self._is_traceable = call(paddle.to_tensor), False
             stock = {f"tracing it raises a {failure}": [self.model]}
         if stock:

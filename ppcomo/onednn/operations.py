@@ -10,9 +10,8 @@ from ppcomo.onednn import layout
 from ppcomo.onednn.buffer import Buffer
 from ppcomo.onednn.convolution import Convolution, fastest
 from ppcomo.onednn.formula import Formula, Shape, count, stored, total
-from ppcomo.onednn.fusion import dense, dtype_for, filling, produce, store, sums
+from ppcomo.onednn.fusion import dense, filling, produce, store, sums
 from ppcomo.onednn.kernels import pointwise, sliding
-from ppcomo.onednn.kernels.gemm import padded
 from ppcomo.onednn.library import Isa, MemoryDesc, has, matmul, threads
 from ppcomo.onednn.schedule import IfRead
 from ppcomo.onednn.tape import Map, Tape
@@ -59,7 +58,7 @@ def on_stored_maps(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
 def _pointwise(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
     filters, channels = conv.weight_shape[:2]
     weights, dtype = dense(weight.data), conv.dtype
-    block = pointwise.ROWS * min(max(ceil(2**13 / (filters + channels) / pointwise.ROWS), 4), 8)
+    block = pointwise.ROWS * min(max(ceil(2**11 / (filters + channels) / pointwise.ROWS), 2), 8)
 
     def prepare(product: pointwise.Product, transposed: bool) -> tuple[Buffer, Buffer]:
         packed = Buffer.empty((product.packed_size,))
@@ -68,7 +67,7 @@ def _pointwise(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
 
     def backward(dy: Formula) -> list[Formula | None]:
         product = pointwise.Product(filters, channels, dtype)
-        copies = Buffer.empty((threads(), filters, padded(channels)))
+        copies = Buffer.empty((threads(), filters, pointwise.padded(channels)))
         packed, scratch = prepare(product, transposed=False)
         given = filling(dy), *((filling(x.data), copies) if weight.learns else (None, None)), packed
         dx = _maybe(

@@ -1,8 +1,8 @@
 import paddle
 import pytest
+from disassembly import OBJDUMP, avx512_instructions
 from paddle import nn
 from paddle.base import core
-from disassembly import OBJDUMP, avx512_instructions
 
 from ppcomo import onednn
 from ppcomo.onednn.library import Isa, has

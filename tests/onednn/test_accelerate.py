@@ -33,7 +33,9 @@ class Net(nn.Layer):
 
 
 def batch(size=10, count=4):
-    return paddle.to_tensor(np.random.default_rng(size).normal(size=(count, 3, size, size)), "float32")
+    return paddle.to_tensor(
+        np.random.default_rng(size).normal(size=(count, 3, size, size)), "float32"
+    )
 
 
 def loss(outputs):
@@ -145,7 +147,9 @@ def test_gradients_of_inner_maps():
         maps, gradients = [], []
         model.stem.register_forward_post_hook(lambda _, x, y: maps.append(y))
         yield from paddle.grad(model(batch())["logits"][:, 1].sum(), maps)
-        model.body.register_forward_post_hook(lambda _, x, y: y.register_hook(gradients.append) and None)
+        model.body.register_forward_post_hook(
+            lambda _, x, y: y.register_hook(gradients.append) and None
+        )
         total = loss(model(batch()))
         maps[-1].retain_grads()
         total.backward()

@@ -78,7 +78,9 @@ def test_other_parts_and_settings(model, caplog):
     model.block.shortcut.bn, model.block.shortcut.splits = nn.BatchNorm2D(36), 3
     model.block.shortcut.out_channels = 1  # Which only a layer with groups reads.
     assert_like_stock(model, images(), tolerance=1e-3)
-    assert caplog.messages == ["On stock Paddle, which is slower: stem.0.bn (group_norm: no kernel)"]
+    assert caplog.messages == [
+        "On stock Paddle, which is slower: stem.0.bn (group_norm: no kernel)"
+    ]
 
 
 def test_the_log_names_what_runs_on_stock_paddle_once(caplog):

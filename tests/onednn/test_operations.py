@@ -1,4 +1,4 @@
-"""Each of Paddle's operations that has a kernel, and random networks of them, against stock Paddle."""
+"""Each operation that has a kernel, and random networks of them, against stock Paddle."""
 
 import numpy as np
 import paddle
@@ -18,7 +18,11 @@ class Between(nn.Layer):
 
     def __init__(self, step):
         super().__init__()
-        self.step, self.conv, self.bn = step, nn.Conv2D(6, 12, 1, bias_attr=False), nn.BatchNorm2D(12)
+        self.step, self.conv, self.bn = (
+            step,
+            nn.Conv2D(6, 12, 1, bias_attr=False),
+            nn.BatchNorm2D(12),
+        )
         for name, shape in {"one": [1], "each": [12, 1, 1], "slopes": [12]}.items():
             initial = nn.initializer.Uniform(0.5, 1.5)
             setattr(self, name, self.create_parameter(shape, default_initializer=initial))
@@ -223,7 +227,9 @@ class Wired(nn.Layer):
 
 
 KINDS = "pointwise depthwise dense joined norm pool tanh sum gate swap shuffle"
-STEP = st.tuples(st.sampled_from(KINDS.split()), st.integers(1, 2), st.integers(1, 4), st.booleans())
+STEP = st.tuples(
+    st.sampled_from(KINDS.split()), st.integers(1, 2), st.integers(1, 4), st.booleans()
+)
 
 
 def check_wiring(steps, width, batch):

@@ -80,6 +80,11 @@ class Program:
     def variable(self, precise: bool = False) -> Variable:
         return Variable(self.constant(0).widened() if precise else self.constant(0))
 
+    def free_registers(self) -> None:
+        """Otherwise one loop's constants may stay in them, and crowd out the next loop's sums."""
+        names = ",".join(f"~{{xmm{it}}}" for it in range(32 if has(Isa.AVX512) else 16))
+        self._builder.asm(ir.FunctionType(ir.VoidType(), []), "", names, [], side_effect=True)
+
     def range(
         self, start: Value | int, stop: Value | int, step: Value | int = 1
     ) -> Iterator[Value]:
@@ -125,7 +130,7 @@ class Program:
     def strips(self, count: int, size: int) -> Iterator[tuple[Value, int]]:
         """`range(count)` in pieces of `size` and a rest: the start and the length of each."""
         rest = count % size
-        for start in self.range(0, count - rest, size):
+        for start in self.range(0, count - rest, size) if count >= size else ():
             yield start, size
         if rest:
             yield self.integer(count - rest), rest
@@ -261,6 +266,7 @@ def _processor() -> tuple[str, str]:
 def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(*_processor(), reloc="pic", codemodel="small", jit=True)
 

@@ -1,13 +1,15 @@
 """1 x 1 convolution, a block of pixels at a time, with the element-wise work around it in cache."""
 
+from collections.abc import Iterator
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ppcomo.onednn.kernels import gemm, stages
-from ppcomo.onednn.kernels.gemm import Operand, padded, panel_width, per_word, strip_height
+from ppcomo.onednn.kernels.gemm import Operand, per_word
 from ppcomo.onednn.kernels.jit import Program, kernel
 from ppcomo.onednn.kernels.stages import Rows, Stage
 from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+from ppcomo.onednn.library import Isa, has
 
 ROWS = 24
 """A block has a multiple of this many, which every height of strip divides."""
@@ -29,12 +31,22 @@ class Product(NamedTuple):
         return self.words * padded(self.width)
 
 
+def padded(channels: int) -> int:
+    return LANES * ceil(channels / LANES)
+
+
+def _panels(k: Program, channels: int) -> Iterator[tuple[Value, int, int]]:
+    """As many columns as the registers hold: the first, their number, and a height of strip."""
+    for first, width in k.strips(padded(channels), 4 * LANES if has(Isa.AVX512) else LANES):
+        yield first, width, min(24 * LANES // width, 12 if has(Isa.AVX512) else 6)
+
+
 def pitch(channels: int) -> int:
     """Of a block's rows. A power of two would have them compete for a few sets of the cache."""
     return padded(channels) + 2 * LANES * (padded(channels) % 128 == 0)
 
 
-def scratch_size(block: Value | int, channels: int, filters: int) -> Value | int:
+def scratch_size(block: Any, channels: int, filters: int) -> Any:
     """For one thread, in float32: room for three blocks of each width."""
     return 3 * block * (pitch(channels) + pitch(filters))
 
@@ -43,17 +55,18 @@ def scratch_size(block: Value | int, channels: int, filters: int) -> Value | int
 def pack(k: Program, weights: Array, packed: Array, *, product: Product, transposed: bool) -> None:
     """[depth, width], or its transpose -> [panel, word of depth, channel of the panel]."""
     depth, width, dtype = product
-    panel, packing = panel_width(width), per_word(dtype)
-    for job in k.share(padded(width) // panel * product.words):
-        first, word = job // product.words * panel, job % product.words
+    packing = per_word(dtype)
+    for first, panel, _ in _panels(k, width):
         for column in k.range(0, panel, LANES):
-            steps = [word * packing + it for it in range(packing)]
-            columns = [Lanes(first + column).below(width).only_if(it < depth) for it in steps]
-            one, *other = (
-                weights[c * depth + step if transposed else c + step * width]
-                for c, step in zip(columns, steps, strict=True)
-            )
-            packed[Lanes(job * panel + column)] = one.beside(*other) if other else one
+            c = Lanes(first + column).below(width)
+            for word in k.share(product.words):
+                steps = (word * packing + it for it in range(packing))
+                one, *other = (
+                    weights[(c * depth + it if transposed else c + it * width).only_if(it < depth)]
+                    for it in steps
+                )
+                at = Lanes(first * product.words + word * panel + column)
+                packed[at] = one.beside(*other) if other else one
 
 
 @kernel
@@ -72,7 +85,7 @@ def forward(
     stages.begin(k, after)
     for start, stop in k.share_blocks(before.images * before.pixels, block):
         stages.run(k, before, start, stop, x, pitch(channels))
-        upcoming = [(before, stop, block), (after, start, block)]
+        upcoming: list[Rows] = [(before, stop, block), (after, start, block)]
         _multiply(k, x, packed, y, stop - start, product, upcoming)
         stages.run(k, after, start, stop, y, pitch(filters))
 
@@ -125,18 +138,23 @@ def _blocks(
 
 
 def _multiply(
-    k: Program, x: Array, packed: Array, y: Array, rows: Value, product: Product, upcoming: list[Rows]
+    k: Program,
+    x: Array,
+    packed: Array,
+    y: Array,
+    rows: Value,
+    product: Product,
+    upcoming: list[Rows],
 ) -> None:
     depth, width, dtype = product
-    panel = panel_width(width)
-    a, height = Operand(x, pitch(depth) // per_word(dtype)), strip_height(panel)
-    strips, panels = (rows + height - 1) // height, padded(width) // panel
-    for index in k.range(0, panels):
-        b = Operand(packed.after(index * panel * product.words), panel)
-        out = Operand(y.after(index * panel), pitch(width))
-        for strip in k.range(0, strips):
-            stages.prefetch(k, upcoming, index * strips + strip, strips * panels)
-            gemm.microkernel(k, a, b, out, strip * height, (height, panel), product.words)
+    a, out = Operand(x, pitch(depth) // per_word(dtype)), Operand(y, pitch(width))
+    prefetch = stages.prefetcher(k, upcoming, rows * padded(width))
+    for first, panel, height in _panels(k, width):
+        b = Operand(packed.after(first * product.words), panel)
+        for row in k.range(0, rows, height):
+            prefetch(*(first * rows + it * panel for it in (row, (row + height).at_most(rows))))
+            columns = out._replace(array=y.after(first))
+            gemm.microkernel(k, a, b, columns, row, (height, panel), product.words)
 
 
 def _interleave(k: Program, block: Array, pairs: Array, rows: Value, channels: int) -> None:
@@ -149,16 +167,21 @@ def _interleave(k: Program, block: Array, pairs: Array, rows: Value, channels: i
 
 
 def _add_outer_products(
-    k: Program, dy: Array, x: Array, gradients: Array, rows: Value, product: Product, upcoming: list[Rows]
+    k: Program,
+    dy: Array,
+    x: Array,
+    gradients: Array,
+    rows: Value,
+    product: Product,
+    upcoming: list[Rows],
 ) -> None:
     filters, channels, dtype = product
-    panel, packing = panel_width(channels), per_word(dtype)
+    packing = per_word(dtype)
     a, words = Operand(dy, 1, pitch(filters)), (rows + packing - 1) // packing
-    for first in k.range(0, padded(channels), panel):
+    prefetch = stages.prefetcher(k, upcoming, k.integer(filters * padded(channels)))
+    for first, panel, most in _panels(k, channels):
         b = Operand(x.after(first * packing), pitch(channels))
         out = Operand(gradients.after(first), padded(channels))
-        strips = ceil(filters / strip_height(panel))
-        for row, height in k.strips(filters, strip_height(panel)):
-            step = first // panel * strips + row // strip_height(panel)
-            stages.prefetch(k, upcoming, step, k.integer(padded(channels) // panel * strips))
+        for row, height in k.strips(filters, most):
+            prefetch(*(first * filters + it * panel for it in (row, row + height)))
             gemm.microkernel(k, a, b, out, row, (height, panel), words, add=rows > 0)

@@ -77,12 +77,6 @@ class Line(NamedTuple):
     spare: Array
     upcoming: list[Rows]
 
-    def prefetch(self, k: Program, c: Lanes, column: Value, columns: Value, w: "Windows") -> None:
-        """At a strip of a vector of channels."""
-        strips = (columns + STRIP - 1) // STRIP
-        step = c.start // LANES * strips + column // STRIP
-        stages.prefetch(k, self.upcoming, step, strips * math.ceil(w.channels / LANES))
-
 
 def _slide(
     k: Program,
@@ -119,7 +113,9 @@ def _slide(
             for at in k.range(0, k.integer(0).where(inside, width * w.pitch), LANES):
                 slot[Lanes(at)] = k.constant(fill)
         covered = [ring.after((top + i) % down.kernel * size) for i in range(down.kernel)]
-        first, last = ((image * rows + (it * step).at_most(rows)) * columns for it in (row, row + 1))
+        first, last = (
+            (image * rows + (it * step).at_most(rows)) * columns for it in (row, row + 1)
+        )
         following = (image * height + top + down.kernel - down.padding) * width
         upcoming = [(source, following, width * down.stride), (after, first, last - first)]
         yield Line(image, row, covered, result, spare, upcoming)
@@ -132,27 +128,38 @@ def _at(pixel: Value | int, c: Lanes, w: Windows) -> Lanes:
     return Lanes(c.start + pixel * w.pitch)
 
 
+def _strips(
+    k: Program, line: Line, columns: Value, w: Windows, phase: int = 0, phases: int = 1
+) -> Iterator[tuple[Lanes, Value]]:
+    """Each vector of channels, and the first column of each strip."""
+    strips, vectors = (columns + STRIP - 1) // STRIP, math.ceil(w.channels / LANES)
+    prefetch = stages.prefetcher(k, line.upcoming, strips * (vectors * phases))
+    for c in k.lanes(w.channels):
+        for strip in k.range(0, strips):
+            done = (c.start // LANES + phase * vectors) * strips + strip
+            prefetch(done, done + 1)
+            yield c, strip * STRIP
+
+
 @kernel
 def depthwise(
     k: Program, x: Stage, weights: Array, after: Stage, scratch: Array, sizes: Sizes, *, w: Windows
 ) -> None:
     """`weights` are [tap, channel]."""
     taps, stride = w.across.kernel, w.across.stride
+    pixels = [Lanes(k.integer(it * w.pitch)) for it in range((STRIP - 1) * stride + taps)]
     for line in _slide(k, x, after, scratch, sizes, w):
-        for c in k.lanes(w.channels):
-            for column in k.range(0, sizes.columns, STRIP):
-                line.prefetch(k, c, column, sizes.columns, w)
-                sums: dict[int, Value] = {}
-                for i, data in enumerate(line.ring):
-                    data = data.after(c.start + column * stride * w.pitch)
-                    row = [weights[c + (i * taps + j) * w.channels] for j in range(taps)]
-                    for pixel in range((STRIP - 1) * stride + taps):
-                        value = data[Lanes(k.integer(pixel * w.pitch))]
-                        for out in range(STRIP):
-                            if 0 <= pixel - out * stride < taps:
-                                _add(sums, out, value * row[pixel - out * stride])
-                for out, total in sums.items():
-                    line.result[_at(column + out, c, w)] = total
+        for c, column in _strips(k, line, sizes.columns, w):
+            sums: dict[int, Value] = {}
+            for i, data in enumerate(line.ring):
+                row = [weights[c + (i * taps + j) * w.channels] for j in range(taps)]
+                for pixel, at in enumerate(pixels):
+                    value = data.after(column * stride * w.pitch + c.start)[at]
+                    for out in range(STRIP):
+                        if 0 <= pixel - out * stride < taps:
+                            _add(sums, out, value * row[pixel - out * stride])
+            for out, total in sums.items():
+                line.result.after(column * w.pitch + c.start)[pixels[out]] = total
 
 
 @kernel
@@ -169,57 +176,45 @@ def depthwise_gradients(
     w: Windows,
 ) -> None:
     """Of x, for `after`, and of the weights, in a copy for each thread: [tap, `pitch`]."""
-    down, across, channels = w
-    height, width, _, _ = sizes
+    (down, across, channels), (height, width, _, _) = w, sizes
     gradients = gradients and k.own(gradients, down.kernel * across.kernel * w.pitch)
+    size, reach = w.line_size(width), STRIP + across.transposed.kernel - 1
+    pixels = [Lanes(k.integer(it * w.pitch)) for it in range(reach * across.stride)]
 
     def strip(line: Line, c: Lanes, column: Value, i_phase: int, j_phase: int) -> None:
-        pixels = [(column + it) * across.stride + j_phase for it in range(STRIP)]
-        places = [_at(i_phase * width + it, c, w) for it in pixels]
-        inside = line.row * down.stride + i_phase < height
-        xs = [
-            line.spare[at.only_if(inside & (it < width))]
-            for at, it in zip(places, pixels, strict=True)
-        ]
-        dx = (
-            dict.fromkeys(range(STRIP), k.constant(0))
-            if not down.taps_at(i_phase) or not across.taps_at(j_phase)
-            else {}
-        )
+        first = (column * across.stride + j_phase) * w.pitch + c.start
+        places, dx = pixels[:: across.stride][:STRIP], dict[int, Value]()
+        inputs, results = line.spare.after(i_phase * size + first), line.result.after(first)
+        xs = [inputs[at] for at in places]
         for i, i_at in down.taps_at(i_phase):
-            data = line.ring[i_at].after(c.start + column * w.pitch)
-            dys = [
-                data[Lanes(k.integer(it * w.pitch))]
-                for it in range(STRIP + across.transposed.kernel)
-            ]
+            data = line.ring[i_at].after(column * w.pitch + c.start)
+            dys = [data[at] for at in pixels[:reach]]
             for j, j_at in across.taps_at(j_phase):
                 tap = i * across.kernel + j
                 weight = weights[c + tap * channels]
                 for out in range(STRIP):
                     _add(dx, out, dys[out + j_at] * weight)
                 if gradients:
-                    total = gradients[_at(tap, c, w)]
-                    for out in range(STRIP):
-                        total += dys[out + j_at] * xs[out]
-                    gradients[_at(tap, c, w)] = total
-        for out, total in dx.items():
-            line.result[places[out]] = total
+                    terms = (a * b for a, b in zip(dys[j_at:], xs, strict=False))
+                    gradients[_at(tap, c, w)] = sum(terms, gradients[_at(tap, c, w)])
+        results = results.after(i_phase * width * w.pitch)
+        for out, at in enumerate(places):
+            results[at] = dx.get(out, k.constant(0))
 
     for line in _slide(k, dy, after, scratch, sizes, w, backward=True):
+        top, columns = line.row * down.stride, (width + across.stride - 1) // across.stride
         if x:
-            first, last = ((it * down.stride).at_most(height) for it in (line.row, line.row + 1))
-            start, stop = ((line.image * height + it) * width for it in (first, last))
-            stages.run(k, x, start, stop, line.spare, w.pitch)
-            line.upcoming.append((x, stop, stop - start))
-        columns = (width + across.stride - 1) // across.stride
-        for c in k.lanes(channels):
-            # A strip that overhangs its line spills into the next, which is written after it.
-            for i_phase in range(down.stride):
-                for column in k.range(0, columns, STRIP):
-                    if i_phase == 0:
-                        line.prefetch(k, c, column, columns, w)
-                    for j_phase in range(across.stride):
-                        strip(line, c, column, i_phase, j_phase)
+            start = (line.image * height + top) * width
+            for row in k.range(0, (height - top).at_most(down.stride)):
+                rows = start + row * width, start + (row + 1) * width
+                stages.run(k, x, *rows, line.spare.after(row * size), w.pitch)
+            line.upcoming.append((x, start + down.stride * width, down.stride * width))
+        # A strip that overhangs its line spills into the next, which is written after it.
+        for i in range(down.stride):
+            for _ in k.range(top + i, (top + i + 1).at_most(height)):
+                for c, column in _strips(k, line, columns, w, i, down.stride):
+                    for j in range(across.stride):
+                        strip(line, c, column, i, j)
 
 
 def _add(sums: dict[int, Value], index: int, term: Value) -> None:
@@ -240,10 +235,11 @@ def pool(
     counts_padding: bool,
 ) -> None:
     """`winners` notes where in its window each maximum lay: the first, if there are several."""
-    down, across, channels = w
+    _, across, channels = w
     for line in _slide(k, x, after, scratch, sizes, w, fill=0 if average else -math.inf):
+        prefetch = stages.prefetcher(k, line.upcoming, sizes.columns)
         for column in k.range(0, sizes.columns):
-            stages.prefetch(k, line.upcoming, column, sizes.columns)
+            prefetch(column, column + 1)
             share = _share(k, line.row, column, sizes, w, counts_padding)
             for c in k.lanes(channels):
                 taps = product(line.ring, range(across.kernel))
@@ -276,8 +272,9 @@ def pool_gradient(
     window = list(product(range(down.transposed.kernel), range(across.transposed.kernel)))
     for line in _slide(k, dy, after, scratch, sizes, w, backward=True):
         columns = (sizes.width + across.stride - 1) // across.stride
+        prefetch = stages.prefetcher(k, line.upcoming, columns)
         for column in k.range(0, columns):
-            stages.prefetch(k, line.upcoming, column, columns)
+            prefetch(column, column + 1)
             top, left = line.row - down.transposed.padding, column - across.transposed.padding
             shares = {
                 (i, j): _share(k, top + i, left + j, sizes, w, counts_padding) for i, j in window
@@ -285,10 +282,11 @@ def pool_gradient(
             for c in k.lanes(channels):
                 values = {(i, j): line.ring[i][_at(column + j, c, w)] for i, j in window}
                 won = {}
-                for i, j in window if winners else ():
+                for i, j in window:
                     inside = (top + i).within(sizes.rows) & (left + j).within(sizes.columns)
                     pixel = (line.image * sizes.rows + top + i) * sizes.columns + left + j
-                    won[i, j] = winners and winners[(pixel * channels + c).only_if(inside)]
+                    if winners:
+                        won[i, j] = winners[(pixel * channels + c).only_if(inside)]
                 for i_phase, j_phase in product(range(down.stride), range(across.stride)):
                     total = k.constant(0)
                     for (a, i), (b, j) in product(down.taps_at(i_phase), across.taps_at(j_phase)):

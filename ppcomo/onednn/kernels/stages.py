@@ -1,7 +1,7 @@
 """Element-wise work on some rows of a map: on its own, or before or after another kernel's work.
 
 A map is a matrix with a row for each pixel. A kernel that takes stages works on a block of rows in
-its thread's cache: one stage fills the block, and another stores or sums what the kernel left there.
+its thread's cache: one stage fills the block, and another stores or sums what the kernel made.
 """
 
 import operator
@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
+from ppcomo.onednn.buffer import CACHE_LINE, ITEM_SIZES
 from ppcomo.onednn.kernels import functions
 from ppcomo.onednn.kernels.jit import Program, kernel
 from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value, pick
+
+_FINE = 2**16
+"""The unit of a fixed-point fraction."""
 
 PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{it: getattr(operator, it) for it in ("add", "sub", "mul", "truediv", "lt", "gt", "ge")},
@@ -55,6 +59,8 @@ class Code:
     stores: tuple[tuple[int, int], ...]
     sums: tuple[tuple[int, int, Reach], ...]
     whole_vectors: bool
+    streams: bool
+    """Whether float32 maps are stored past the caches."""
 
 
 class Loop(NamedTuple):
@@ -136,20 +142,32 @@ def run(
             for column in k.range(0, width, LANES):
                 c = Lanes(column) if code.whole_vectors else Lanes(column).below(width)
                 _go_down(k, stage, code, located, c, image, k.range(first, last))
+    k.free_registers()
 
 
-def prefetch(k: Program, upcoming: Sequence[Rows], step: Value, steps: Value) -> None:
-    """A kernel calls this at each of its steps, so that memory is fetched while it computes."""
+def prefetcher(k: Program, upcoming: Sequence[Rows], work: Value) -> Callable[..., None]:
+    """A kernel tells it which units of its `work` come next, and it fetches that part of the rows.
+
+    So memory and arithmetic work at the same time.
+    """
+    streams = []
     for stage, start, count in upcoming:
-        first, last = (start + count * it // steps for it in (step, step + 1))
         for code, width, places in stage.loops if stage else ():
             touched = [it[1] for it in code.values if it[0] == "load" and it[2] is Reach.PIXEL]
-            touched += [place for place, _ in code.stores]
-            maps = [it for it in map(places.__getitem__, touched) if isinstance(it.array, Array)]
-            for row in k.range(first, last) if maps else ():
-                for column in k.range(0, width, LANES):
-                    for array, pitch, offset in maps:
-                        array.prefetch(row * pitch + offset + column)
+            touched += [place for place, _ in code.stores if not code.streams]
+            for array, pitch, _ in map(places.__getitem__, touched):
+                if isinstance(array, Array):
+                    size = (count * pitch).where(pitch <= 2 * width)  # Not for a few columns.
+                    streams.append((array.after(start * pitch), size * _FINE // work + 1))
+
+    def prefetch(done: Value, then: Value) -> None:
+        for array, rate in streams:
+            line = CACHE_LINE // ITEM_SIZES[array.dtype]
+            first, last = (it * rate // (_FINE * line) for it in (done, then))
+            for index in k.range(first, last):
+                array.prefetch(index * line)
+
+    return prefetch
 
 
 def _strips(
@@ -205,7 +223,11 @@ def _go_down(
         compute()
         for place, value in code.stores:
             if array := places[place].array:
-                array[row * places[place].pitch + c] = values[value]
+                is_block = isinstance(places[place].offset, int)
+                if code.streams and array.dtype == "float32" and not is_block:
+                    array.stream(row * places[place].pitch + c, values[value])
+                else:
+                    array[row * places[place].pitch + c] = values[value]
         for total, (_, value, _) in zip(sums, code.sums, strict=True):
             total.value += values[value]
     for total, (place, _, reach) in zip(sums, code.sums, strict=True):

@@ -219,6 +219,11 @@ class Array:
             stored = builder.trunc(builder.fptosi(stored, vector_of(INT32)), self._vector)
         self._store(at, stored)
 
+    def stream(self, at: Lanes, value: Value) -> None:
+        """Store a whole, aligned cache line past the caches, which spares reading it first."""
+        store = self.builder.store(value.narrowed().ir, self._place(at)[0], align=4 * LANES)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
+
     def broadcast(self, index: Value) -> Value:
         """One number, in every lane."""
         if self.dtype != "float32":
