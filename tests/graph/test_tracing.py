@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle import Tensor, nn
 from paddle.nn import functional as F
-from test_operations import Function
+from test_traced_operations import Function
 
 from ppcomo.graph.interception import intercepting, is_intercepting
 from ppcomo.graph.recording import Unsupported
