@@ -16,7 +16,7 @@ from ppcomo.utils.errors import UserError
 Step = tuple[Callable[..., Any], tuple[int, ...]]
 """A function, and the nodes that are its arguments."""
 _TORCH = {"add", "subtract", "multiply", "divide", "maximum", "minimum"}
-_TORCH |= {"sigmoid", "tanh", "exp", "log", "sqrt", "abs"}
+_TORCH |= {"sigmoid", "tanh", "exp", "log", "sqrt", "abs", "clip"}
 _ACTIVATIONS = {"relu": F.relu, "hardswish": F.hardswish, "swish": F.silu}
 _OVERWRITABLE = ("conv", "matmul", "batch_norm", "add")
 """Their backward passes don't read their results."""
@@ -48,7 +48,7 @@ class TorchTwin(nn.Module):
 
     def _step(self, index: int, node: Node) -> Step:
         op, inputs, shape, settings, _ = node
-        x, number = inputs[0], self.values.get(inputs[-1])
+        x = inputs[0]
         match op:
             case "conv":
                 self._learn(inputs[1], lambda it: it.to(memory_format=torch.channels_last))
@@ -73,14 +73,14 @@ class TorchTwin(nn.Module):
                 if mask.shape == shape:
                     return partial(F.dropout, p=float((mask == 0).mean())), (x,)
                 return lambda x: x * x.new_empty(len(x), *mask.shape[1:]).bernoulli_(0.9), (x,)
-            case "clip" if slope := self._hardsigmoid_slope(node):
+            case "hardtanh" if slope := self._hardsigmoid_slope(node):
                 operands = self.steps.pop(self.steps.pop(x)[1][0])[1][:1]
                 if isclose(slope, 1 / 6, rel_tol=1e-5):
                     return F.hardsigmoid, operands
                 return lambda x: F.hardsigmoid(6 * slope * x), operands
-            case "clip":
+            case "hardtanh":
                 return partial(F.hardtanh, inplace=self._is_spare(x, shape)), inputs
-            case "leaky_relu" if isinstance(number, float):
+            case "leaky_relu":
                 return partial(F.leaky_relu, inplace=self._is_spare(x, shape)), inputs
             case _ if op in _ACTIVATIONS:
                 return partial(_ACTIVATIONS[op], inplace=self._is_spare(x, shape)), inputs
@@ -145,7 +145,7 @@ class TorchTwin(nn.Module):
         return index > 0 and op == "input" and shape[:1] == self.nodes[0].shape[:1]
 
     def _hardsigmoid_slope(self, clip: Node) -> float | None:
-        """The graph spells it `clip(x * slope + 0.5, 0, 1)`."""
+        """The graph spells it `hardtanh(x * slope + 0.5, 0, 1)`."""
         shifted = self.nodes[clip.inputs[0]]
         if shifted.op != "add" or (scaled := self.nodes[shifted.inputs[0]]).op != "multiply":
             return None

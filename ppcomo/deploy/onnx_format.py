@@ -165,13 +165,13 @@ class _Writer:
             case ["gelu"]:
                 twice = node("Mul", x, node("Add", node("Erf", node("Div", x, 2**0.5)), 1.0))
                 return node("Mul", twice, 0.5)
-            case ["clip"] if are_numbers:
+            case ["clip" | "hardtanh"] if are_numbers:
                 return node("Clip", *inputs)
             case ["clip"]:
                 return node("Min", node("Max", x, rest[0]), rest[1])
-            case ["leaky_relu"] if are_numbers:
-                return node("LeakyRelu", x, alpha=self.graph.values[rest[0]])
             case ["leaky_relu"]:
+                return node("LeakyRelu", x, alpha=self.graph.values[rest[0]])
+            case ["prelu"]:
                 return node("PRelu", *inputs)
         raise Unsupported(f"ppcomo has no ONNX form for this {op}")
 

@@ -24,7 +24,8 @@ Shape = tuple[int, ...]
 ELEMENTWISE = frozenset(
     {"identity", "detach", "add", "subtract", "multiply", "divide", "maximum", "minimum"}
     | {"relu", "hardswish", "sigmoid", "swish", "tanh", "gelu", "exp", "log", "sqrt", "abs"}
-    | {"clip", "leaky_relu"}  # These also take their bounds, and the slope.
+    # These also take bounds, or a slope. A pair differs only in the gradient at the corners.
+    | {"clip", "hardtanh", "leaky_relu", "prelu"}
 )
 
 

@@ -150,7 +150,7 @@ def _reflected(op: str) -> Callable[..., Result]:
     return lambda r, y, x: _elementwise(op, r, x, y)
 
 
-_add, _multiply, _clip = (partial(_elementwise, op) for op in ("add", "multiply", "clip"))
+_add, _multiply, _hardtanh = (partial(_elementwise, op) for op in ("add", "multiply", "hardtanh"))
 
 
 def _scale(r: Recorder, x: Operand, scale: Operand, bias: float, bias_last: bool = True) -> Result:
@@ -173,7 +173,7 @@ def _gelu(r: Recorder, x: Operand, approximate: Any = False, name: Any = None) -
 def _prelu(r: Recorder, x: Operand, slopes: Operand, layout: str, _mode: str) -> Result:
     require(layout == "NCHW", "data format")
     slopes = _reshape(r, slopes, [1, -1] + [1] * (len(x.shape) - 2))
-    return _elementwise("leaky_relu", r, x, slopes)
+    return _elementwise("prelu", r, x, slopes)
 
 
 def _cast(r: Recorder, x: Operand, dtype: Any) -> Result:
@@ -292,9 +292,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
     "prelu": _prelu,
     "log1p": lambda r, x: _elementwise("log", r, _add(r, x, 1)),
-    "relu6": lambda r, x: _clip(r, x, 0, 6),
-    "hardtanh": _clip,
-    "hardsigmoid": lambda r, x, slope, offset: _clip(r, _scale(r, x, slope, offset), 0, 1),
+    "relu6": lambda r, x: _hardtanh(r, x, 0, 6),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda r, x, slope, offset: _hardtanh(r, _scale(r, x, slope, offset), 0, 1),
     **dict.fromkeys(["assign", "clone", "contiguous"], _unary("identity")),
     "_tensor_use_gpudnn": lambda r, x, _: _elementwise("identity", r, x),
     "cast": _cast,

@@ -5,7 +5,10 @@ NaN passes through all of them, so that a run that has diverged shows it in its 
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
+
+import paddle
 
 from ppcomo.onednn.formula import Formula, literal
 from ppcomo.onednn.tape import Map, Tape
@@ -31,10 +34,36 @@ def _relu_derivative(dy: Formula, y: Formula, x: Formula) -> list[Formula]:
     return [dy.where((y if y.place and len(x.sources()) > 1 else x) > 0)]
 
 
-def _larger_gets(dy: Formula, a: Formula, b: Formula) -> list[Formula]:
-    """A tie halves the gradient, as in Paddle 3."""
-    first = dy.where(a > b, (dy * 0.5).where(a >= b))
+@cache
+def _share_at_a_tie(op: str) -> float:
+    """Of the gradient, for the first operand. Paddle's versions differ, so this asks Paddle."""
+    x, same = (paddle.to_tensor([0], "float32", paddle.CPUPlace(), it) for it in (False, True))
+    with paddle.set_grad_enabled(True):
+        return paddle.grad(getattr(paddle, op)(x, same), x)[0].item()
+
+
+def _larger_gets(dy: Formula, a: Formula, b: Formula, op: str) -> list[Formula]:
+    share = _share_at_a_tie(op)
+    first = dy.where(a > b, (dy * share).where(a >= b) if share else 0)
     return [first, dy - first]
+
+
+def _between(x: Formula, low: Formula, high: Formula) -> Formula:
+    return x.at_least(low).at_most(high)
+
+
+def _hardtanh_derivative(dy: Formula, _y: Formula, x: Formula, low: Formula, high: Formula) -> list:
+    return [dy.where((x > low) & (x < high)), None, None]
+
+
+def _clip_derivative(dy: Formula, y: Formula, x: Formula, low: Formula, high: Formula) -> list:
+    if _share_at_a_tie("clip"):
+        return [dy.where((x >= low) & (high >= x)), None, None]
+    return _hardtanh_derivative(dy, y, x, low, high)
+
+
+def _leaky(x: Formula, slope: Formula) -> Formula:
+    return x.where(x > 0, x * slope)
 
 
 def _sigmoid(x: Formula) -> Formula:
@@ -65,20 +94,22 @@ _RULES: dict[str, tuple[Callable[..., Formula], Callable[..., Any]]] = {
     "subtract": (lambda a, b: a - b, lambda dy, y, a, b: [dy, 0 - dy]),
     "multiply": (lambda a, b: a * b, lambda dy, y, a, b: [dy * b, dy * a]),
     "divide": (lambda a, b: a / b, lambda dy, y, a, b: [dy / b, 0 - dy * y / b]),
-    "maximum": (lambda a, b: b.where(b.beats(a), a), lambda dy, y, a, b: _larger_gets(dy, a, b)),
+    "maximum": (
+        lambda a, b: b.where(b.beats(a), a),
+        lambda dy, y, a, b: _larger_gets(dy, a, b, "maximum"),
+    ),
     "minimum": (
         lambda a, b: b.where((0 - b).beats(0 - a), a),
-        lambda dy, y, a, b: _larger_gets(dy, b, a),
+        lambda dy, y, a, b: _larger_gets(dy, b, a, "minimum"),
     ),
     "relu": (lambda x: x.at_least(0), _relu_derivative),
-    "leaky_relu": (
-        lambda x, slope: x.where(x > 0, x * slope),
+    "leaky_relu": (_leaky, lambda dy, y, x, slope: [dy.where(x >= 0, dy * slope), None]),
+    "prelu": (
+        _leaky,
         lambda dy, y, x, slope: [dy.where(x > 0, dy * slope), dy * x.at_most(0)],
     ),
-    "clip": (
-        lambda x, low, high: x.at_least(low).at_most(high),
-        lambda dy, y, x, low, high: [dy.where((x > low) & (x < high)), None, None],
-    ),
+    "clip": (_between, _clip_derivative),
+    "hardtanh": (_between, _hardtanh_derivative),
     "hardswish": (
         lambda x: x * (x * (1 / 6) + 0.5).at_least(0).at_most(1),
         lambda dy, y, x: [(dy * (x * (1 / 3) + 0.5)).where(x < 3, dy).where(x > -3)],

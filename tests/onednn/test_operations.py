@@ -144,6 +144,24 @@ def test_an_activation_at_its_corners_and_far_out(name):
     assert np.isnan(tuned[0][~known]).all()
 
 
+CORNERS = {
+    "clip": lambda x: x.clip(-1, 2),
+    "clip from below": lambda x: x.clip(min=0),
+    "clip to one number": lambda x: x.clip(2, 2),
+    "prelu": lambda x: F.prelu(x, paddle.to_tensor([0.1])),
+    "hardsigmoid": lambda x: F.hardsigmoid(x, 0.25),
+    "abs": paddle.abs,
+    "maximum": lambda x: paddle.maximum(x, 2 * x + 1),
+    "minimum": lambda x: paddle.minimum(x, 2 * x + 1),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_the_gradient_at_a_corner_is_that_of_the_installed_paddle(name):
+    tuned, stock = unary(CORNERS[name], [-3, -2, -1, -0.0, 0, 1, 2, 3])
+    np.testing.assert_allclose(tuned, stock, rtol=1e-6)
+
+
 CONVOLUTIONS = {
     **{
         f"depthwise {k} by {stride}": lambda c, k=k, stride=stride: nn.Conv2D(
