@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from paddle import nn
+from paddle.base import core
 
 from ppcomo import onednn, process
 from ppcomo.utils.errors import UserError
@@ -27,9 +28,15 @@ def accelerate(model: nn.Layer, dtype: str = "float32") -> nn.Layer:
     if reason := onednn.unavailable_reason():
         log.warning("On stock Paddle, since the tuned CPU kernels can't run here: %s", reason)
         return model
-    onednn.set_threads(process.thread_count())
+    use_threads(process.thread_count())
     process.keep_freed_memory()
     return _twin(model, dtype)
+
+
+def use_threads(count: int) -> None:
+    """For the tuned kernels, and for what stays on stock Paddle, such as attention."""
+    core.set_num_threads(count)
+    onednn.set_threads(count)
 
 
 def _twin(model: nn.Layer, dtype: str) -> nn.Layer:

@@ -8,6 +8,7 @@ others run, and then runs on stock Paddle. So does the end of the call.
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ Run = Callable[[Graph, list[Tensor]], None]
 
 
 class Deferral(Recorder):
-    def __init__(self, run: Run, report: Callable[[str], None]) -> None:
+    def __init__(self, run: Run, report: Callable[[str, bool], None]) -> None:
+        """`report` is told why an operation runs on stock Paddle, and whether that costs time."""
         super().__init__()
         self._run, self._report = run, report
         self._pending: dict[int, weakref.ref] = {}
@@ -59,7 +61,7 @@ class Deferral(Recorder):
                 return self._put_off(name, arguments, options)
             except Unsupported as why:
                 self.flush()
-                self._report(f"{name.strip('_')}: {why}")
+                self._report(f"{name.strip('_')}: {why}", _is_costly(name, arguments, options))
         elif name in _WRITE or name[-1] == "_" != name[-2] or any(map(self._is_statistic, met)):
             self.flush()
         return function(*arguments, **options)
@@ -117,6 +119,12 @@ class Deferral(Recorder):
 
         positions[key], pending[position] = position, weakref.ref(tensor, forget)
         return tensor
+
+
+def _is_costly(name: str, arguments: tuple, options: dict) -> bool:
+    """All but light work on vectors, as in a head or a gate."""
+    on_maps = any(prod(it.shape[2:]) > 1 for it in tensors_in((arguments, options)))
+    return on_maps or name in _HEAVY or "matmul" in name
 
 
 def _without_memory(node: Node) -> Tensor:

@@ -17,7 +17,7 @@ from ppcomo.onednn.library import supports_bf16, unavailable_reason
 from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
-_reported: WeakKeyDictionary[nn.Layer, set[str]] = WeakKeyDictionary()
+_reported: WeakKeyDictionary[nn.Layer, set[tuple[str, bool]]] = WeakKeyDictionary()
 """The reasons that the log has given for each model, which may pass through many networks."""
 
 
@@ -54,11 +54,12 @@ class TunedNetwork:
         """The result of `call`, which gets a function that turns an array into a tensor."""
         if is_intercepting() or not (self._is_traceable and paddle.in_dynamic_mode()):
             return call(paddle.to_tensor)
-        reported, stock = _reported.setdefault(self.model, set()), dict[str, list[Any]]()
+        reported = _reported.setdefault(self.model, set())
+        stock: dict[tuple[str, bool], list[Any]] = {}
 
-        def report(reason: str) -> None:
-            if reason not in reported:
-                stock.setdefault(reason, []).append(_calling_layer())
+        def report(reason: str, is_costly: bool) -> None:
+            if (reason, is_costly) not in reported:
+                stock.setdefault((reason, is_costly), []).append(_calling_layer())
 
         deferral, failure = Deferral(self._executor.run, report), None
         with self._executor.one_call():
@@ -71,19 +72,21 @@ class TunedNetwork:
                 failure = type(error).__name__
             else:
                 deferral.flush()
-        if (
-            failure
-        ):  # Either the model is at fault, or some C code was given a tensor with no memory.
+        # Either the model is at fault, or some C code was given a tensor with no memory.
+        if failure:
             result, self._is_traceable = call(paddle.to_tensor), False
-            stock = {f"tracing it raises a {failure}": [self.model]}
+            stock = {(f"tracing it raises a {failure}", True): [self.model]}
         if stock:
             reported.update(stock)
             names = {id(layer): name for name, layer in self.model.named_sublayers()}
             listed = (
                 f"{_in_short([names.get(id(it), 'the model') for it in layers])} ({reason})"
-                for reason, layers in stock.items()
+                for (reason, _), layers in stock.items()
             )
-            log.warning("On stock Paddle, which is slower: %s", "; ".join(listed))
+            if any(is_costly for _, is_costly in stock):
+                log.warning("On stock Paddle, which is slower: %s", "; ".join(listed))
+            else:
+                log.info("On stock Paddle, at little cost: %s", "; ".join(listed))
         return result
 
 

@@ -7,11 +7,10 @@ from types import ModuleType
 from typing import Any
 
 import joblib
-import paddle
 from paddle import nn
 
 from ppcomo import onednn, process
-from ppcomo.onednn.acceleration import accelerate
+from ppcomo.onednn.acceleration import accelerate, use_threads
 from ppcomo.plugin.transforms import speed_up
 
 log = logging.getLogger(__name__)
@@ -21,9 +20,7 @@ def accelerated(model: nn.Layer, settings: Any, arch: ModuleType) -> nn.Layer:
     """For the engine whose config has that `Global` section, and whose networks are in `arch`."""
     if (twin := accelerate(model)) is model:
         return model
-    threads = _thread_count()
-    paddle.base.core.set_num_threads(threads)  # For what stays on stock Paddle, such as attention.
-    onednn.set_threads(threads)
+    use_threads(_thread_count())
     package = arch.__name__.rpartition(".")[0]
     if operators := sys.modules.get(f"{package}.data.preprocess.ops.operators"):
         speed_up(operators)

@@ -270,6 +270,26 @@ def test_parts_that_go_their_own_way(name, caplog):
     assert len(caplog.messages) == (name != "accelerated")
 
 
+def test_light_work_on_vectors_is_no_warning(caplog):
+    caplog.set_level("INFO", "ppcomo")
+    fast = accelerate(Net())
+    for layer in (fast.fc, fast.body):
+        layer.register_forward_post_hook(lambda _, x, y: y.square())
+        fast(batch())
+    assert [(it.levelname, it.message) for it in caplog.records] == [
+        ("INFO", "On stock Paddle, at little cost: fc (square: no kernel)"),
+        ("WARNING", "On stock Paddle, which is slower: body (square: no kernel)"),
+    ]
+
+
+def test_stock_paddle_gets_the_threads_too(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setattr(paddle.base.core, "set_num_threads", (counts := []).append)
+    accelerate(Net())
+    assert counts == [3]
+    assert "3 threads" in onednn.describe()
+
+
 def test_an_error_in_forward_is_the_users_and_changes_nothing(forbid_stock_convolutions):
     fast, before = accelerate(Net()), vars(paddle._C_ops).copy()
     with pytest.raises(ValueError, match="Broadcast"):
