@@ -66,7 +66,9 @@ def fit_weights(model: Any, file: WeightsFile, *, fine_tuning: bool = False) -> 
     head = _head_for_other_classes(weights, own) if fine_tuning else {}
     weights = weights | head
     name = built.get("name", "the model")
-    problems = _network_differences(saved, built) or _stem_difference(weights, own)
+    problems = _network_differences(saved, built)
+    if not problems and "stem" in built:
+        problems = _stem_difference(weights, own)
     if problems := problems + _key_differences(weights, own):
         raise UserError("\n  ".join([f"{file.path} does not fit {name}:", *problems]))
     if key := first_not_finite(weights):

@@ -9,6 +9,7 @@ from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
+from ppcomo.blueprints.options import Options
 from ppcomo.config.paddleclas import NO_WEIGHTS, without_neutral
 from ppcomo.models import build_model, list_models
 from ppcomo.utils.errors import UserError
@@ -94,7 +95,8 @@ def _factory(name: str, arch: ModuleType) -> Callable[..., Any]:
         if shape := settings.get("image_shape"):
             options.setdefault("image_size", max(shape[1:]))
         model = as_backbone(build_model(name, **options), arch.TheseusLayer)
-        model.for_training = training
+        side = options.get("image_size", Options().image_size)
+        model.for_training, model.ppcomo_image_shape = training, tuple(shape or (3, side, side))
         if any(it is not None for it in surgery.values()):
             if not hasattr(model, "init_net"):
                 raise UserError(f"{name}: {', '.join(surgery)} need PaddleClas 2.6")

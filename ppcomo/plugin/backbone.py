@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -30,14 +29,14 @@ class Backbone(nn.Layer):
 
     is_repped = False
     for_training = True
+    ppcomo_image_shape: tuple[int, ...]
+    """Of the images that it is exported for."""
     cut_layers: tuple[str, ...] = ()
     """How the keys begin that `stop_after` removed. A file may still hold them."""
 
     def re_parameterize(self) -> None:
         """PaddleClas calls this on export."""
-        size = 32 if (network_of(self) or {}).get("stem") == "small" else 224
-        with suppress(ValueError):  # A user's network may take one other size only.
-            fold_batch_norms(self, (3, size, size))
+        fold_batch_norms(self, self.ppcomo_image_shape)
         self.is_repped = True
 
     def stop_after(self, stop_layer_name: str) -> bool:

@@ -38,12 +38,7 @@ class Expanded(Backbone):
         name, arrays = self.ppcomo_network["name"], self._without_strangers(file.arrays)
         if expanded := self._from_plain(arrays):
             log.info("Expanded the plain network's weights into %s, keeping its function", name)
-        # A prefix keeps `fit_weights` from translating their ResNet's keys into those of ours.
-        holder = nn.LayerDict({name: self})
-        holder.ppcomo_network = self.ppcomo_network
-        arrays = {f"{name}.{key}": it for key, it in (expanded or arrays).items()}
-        fitted = fit_weights(holder, replace(file, arrays=arrays), fine_tuning=as_a_start)
-        return {key.removeprefix(f"{name}."): it for key, it in fitted.items()}
+        return fit_weights(self, replace(file, arrays=expanded or arrays), fine_tuning=as_a_start)
 
     def _from_plain(self, arrays: Arrays) -> Arrays | None:
         layers, own, renamed = como_layers(self), get_weights(self), {}

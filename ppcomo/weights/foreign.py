@@ -9,6 +9,8 @@ from ppcomo.weights.layout import Arrays
 
 Rules = dict[str, str | Callable[[re.Match[str]], str]]
 
+_PADDLECLAS_KEY = "blocks.0.conv0.conv.weight"
+"""Tells its ResNets from ours, whose stems have the same keys."""
 _TORCHVISION: Rules = {
     r"(conv|bn)1\.": r"stem.0.\1.",
     r"layer(\d\.\d+)\.(conv|bn)(\d)\.": lambda m: f"stage{m[1]}.body.{int(m[3]) - 1}.{m[2]}.",
@@ -20,11 +22,11 @@ _TORCHVISION: Rules = {
 
 def under_our_names(file: WeightsFile, model_keys: Collection[str]) -> Arrays:
     """Keys that have no counterpart keep their names, for the check of keys to report."""
-    if "stem.0.conv.weight" not in model_keys:
+    if "stem.0.conv.weight" not in model_keys or _PADDLECLAS_KEY in model_keys:
         return file.arrays
     if "layer1.0.conv1.weight" in file.arrays:
         return _renamed(file.arrays, _TORCHVISION)
-    if "blocks.0.conv0.conv.weight" in file.arrays:
+    if _PADDLECLAS_KEY in file.arrays:
         return _renamed(file.arrays, _paddleclas_rules(file))
     return file.arrays
 

@@ -24,7 +24,6 @@ from ppcomo.models.frameworks import framework_of
 from ppcomo.optimizer import OPTIMIZERS, Optimizer
 from ppcomo.optimizer.sgd import Momentum
 from ppcomo.utils.errors import UserError
-from ppcomo.utils.frameworks import is_installed
 from ppcomo.utils.user_code import import_file
 
 PARTS = ROOT / "tests/own_parts.py"
@@ -195,14 +194,14 @@ def test_relu_is_still_an_argument():
 
 @pytest.mark.parametrize("model_format", ["paddle", "onnx"])
 def test_a_run_with_all_of_them_trains_and_exports(cli, folders, model_format):
-    if model_format == "onnx" and not is_installed("paddle2onnx"):
-        pytest.skip("needs paddle2onnx")
     result = cli("train", "--import", PARTS, "-c", TINY, o=ALL | {"Optimizer.clip_norm": 1}).ok()
     assert "FocalLoss: " in result.err
+    assert "On stock Paddle" not in result.err
     assert read_metrics("run")[-1]["eval_top1"] == 1
     weights = {"Global.pretrained_model": "run/latest"}
-    exported = cli("export_model", "-c", "run", "--format", model_format, o=weights).json()
-    assert exported["difference"] < 1e-4
+    exported = cli("export_model", "-c", "run", "--format", model_format, o=weights)
+    assert exported.json()["difference"] < 1e-4
+    assert "paddle2onnx" not in exported.err
 
 
 @pytest.mark.parametrize("key", ALL)

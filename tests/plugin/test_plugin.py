@@ -237,6 +237,28 @@ def test_batch_norm_is_folded_for_export(build):
     np.testing.assert_allclose(run(model).numpy(), expected, atol=1e-5)
 
 
+def test_a_network_for_one_size_is_folded_at_that_size(build, monkeypatch):
+    monkeypatch.setattr(MODELS, "_entries", dict(MODELS.entries))
+    monkeypatch.setattr(MODELS, "_origins", dict(MODELS._origins))
+
+    @ppcomo.register_model
+    def OneSize(class_num, image_size):
+        body = nn.Conv2D(1, 2, 1), nn.BatchNorm2D(2), nn.Flatten()
+        return nn.Sequential(*body, nn.Linear(2 * image_size**2, class_num))
+
+    ppcomo.plugin.register()
+    model = build({"name": "OneSize", "class_num": 5}, mode="export", image_shape=[1, 12, 12])
+    model.re_parameterize()
+    assert not any(isinstance(layer, nn.BatchNorm2D) for layer in model.sublayers())
+
+
+def test_their_resnets_weights_load_into_their_resnet_untranslated():
+    source, target = (from_wheel("ppcls.arch").ResNet18_vd(class_num=5) for _ in range(2))
+    ppcomo.save_weights(source, "theirs.pdparams")
+    ppcomo.load_weights(target, "theirs.pdparams")
+    np.testing.assert_array_equal(target.fc.weight, source.fc.weight)
+
+
 def test_the_wheels_resnet50_loads_into_ours_and_its_resnet18_is_refused():
     paddle.seed(0)
     theirs = randomise_norms(from_wheel().ResNet50(class_num=5))
