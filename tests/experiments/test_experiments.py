@@ -40,7 +40,7 @@ def trained(monkeypatch):
     """The configs that get trained. They run in this process, untimed and unplotted, for speed."""
     configs = []
 
-    def train_here(config, must_stop):
+    def train_here(config, *_):
         configs.append(config)
         try:
             train(config)

@@ -136,6 +136,21 @@ def test_the_time_limit_stops_the_run_under_way_and_starts_no_other(cli, folders
     assert load_config(run / "config.yaml").Global.seed == 0
 
 
+def test_runs_side_by_side_reach_the_scores_of_runs_in_turn(start):
+    Path("queue.yaml").write_text(f"seeds: [0, 1]\nruns: [{{configs: '{TINY}', models: Small}}]")
+    losses = []
+    for jobs in (1, 2):
+        process = start(
+            "reproduce", "queue.yaml", "--time-limit=59", "--jobs", jobs, "--output", jobs
+        )
+        out, err = process.communicate()
+        assert json.loads(out.splitlines()[-1]) == {"finished": 2, "failed": 0, "left": 0}, err
+        runs = sorted(Path(str(jobs), "runs").glob("*/*/*"))
+        losses.append([read_metrics(run)[-1]["eval_loss"] for run in runs])
+    assert err.index("Run 2 of 2") < err.index("[Run 1]") and "[Run 2]" in err
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4) and len(set(losses[0])) == 2
+
+
 def test_a_run_of_other_code_is_trained_again_and_the_others_are_not(start):
     Path("queue.yaml").write_text(f"runs: [{{configs: '{TINY}', models: [VGG11, Small]}}]")
 

@@ -359,7 +359,7 @@ def test_reproduce_trains_each_variant_once_and_again_after_an_edit(
 ):
     monkeypatch.setattr(report, "plots_of", lambda section: [])
     monkeypatch.setattr(
-        queue, "train_in_subprocess", lambda it, _: (train(it), queue.Exit(0, ""))[1]
+        queue, "train_in_subprocess", lambda it, *_: (train(it), queue.Exit(0, ""))[1]
     )
     changes = [{}, {"Loss.Train": ["FocalLoss"]}, {"Optimizer": {"name": "Sign", "scale": 0.1}}]
     changes += [{"Arch.activation": {"name": "LeakyReLU", "slope": 0.2}}]

@@ -57,6 +57,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, help="holds runs/, and each experiment's report; default: output"
     )
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="runs at a time; one small network can't fill a GPU"
+    )
     parser.add_argument("--dry-run", action="store_true", help="only say what would run")
     add_overrides(parser)
 
@@ -68,6 +71,8 @@ def run(args: Namespace) -> int:
     from ppcomo.experiments import eta, experiment, jobs, queue
 
     given = dict(map(parse_override, args.overrides))
+    if args.jobs < 1:
+        raise UserError(f"--jobs should be 1 or more, not {args.jobs}")
     if "Arch.name" in given:
         raise UserError("-o Arch.name would make every run the same; choose with --models")
     if "Global.seed" in given and args.seeds:
@@ -93,7 +98,7 @@ def run(args: Namespace) -> int:
     if args.dry_run:
         return 0
 
-    failures, interrupted = queue.run_queue(unfinished, deadline)
+    failures, interrupted = queue.run_queue(unfinished, deadline, args.jobs)
     runs = [run for job in planned if (run := job.finished_run())]
     if runs and not interrupted:
         (root / path.stem).mkdir(parents=True, exist_ok=True)
