@@ -9,28 +9,20 @@ import numpy as np
 
 from ppcomo.onednn import library
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.kernels import elementwise, toom_cook, windows, winograd
-from ppcomo.onednn.kernels.gemm import per_word, strip_height
+from ppcomo.onednn.kernels import elementwise, toom_cook, widening, windows, winograd
+from ppcomo.onednn.kernels.gemm import panel_width, per_word, strip_height
+from ppcomo.onednn.kernels.tiling import FILTERS, PARTS, RESULT, Tiling
+from ppcomo.onednn.kernels.toom_cook import Algorithm
 from ppcomo.onednn.kernels.values import LANES
-from ppcomo.onednn.kernels.winograd import Grid, Tiling
 from ppcomo.onednn.library import Arg, MemoryDesc, Primitive, dims, engine, matmul, reorder, threads
 
 _DIRECT, _CHANNEL_BLOCK = 1, 16
 
-FEWEST_TILES = 12
-"""To a block. Small blocks stay in the nearest caches, but each one reads all the filters."""
+TILES = 2, 4, 5
+"""Each size needs kernels of its own, so there are few."""
 
-FILTER_COST = 24
-"""Transforming the filters takes about as long as multiplying this many tiles by them."""
-
-FEWEST_CHANNELS = {
-    ("float32", 1): (16, 16, 16),
-    ("float32", 2): (64, 32, 32),
-    ("bfloat16", 1): (64, 64, 32),
-    ("bfloat16", 2): (128, 16, 16),
-}
-"""By precision and stride: from where on tiles win the forward pass, and the gradients of the
-input and of the weights. With fewer channels the transforms cost more than they save."""
+MOST_GROWTH = {"float32": 10.8, "bfloat16": 2.9}
+"""How far Winograd's method may magnify the rounding errors of its operands."""
 
 
 @dataclass(frozen=True)
@@ -200,9 +192,9 @@ class Im2col(Convolution):
 
 @dataclass(frozen=True)
 class Winograd(Convolution):
-    """For 3 x 3 kernels with a padding of 1, a stride of 1 or 2, and no groups.
+    """A tile is `tile` outputs wide, and as nearly square as `MOST_GROWTH` allows.
 
-    A tile has `tile` outputs a side. Each pass has its own; where it is 0, oneDNN takes the pass.
+    Each pass has its own; where it is 0, oneDNN takes the pass.
     """
 
     forward_tile: int = 0
@@ -212,115 +204,239 @@ class Winograd(Convolution):
     def pack(self, weight: Buffer) -> Buffer:
         if not self.forward_tile:
             return super().pack(weight)
-        return self._transform(weight, self._tiling(self.forward_tile), backward=False)
+        return _pass(self, Arg.DST, self.forward_tile, threads()).pack(weight)
 
     def forward(
         self, x: Buffer, packed: Buffer, bias: Buffer | None = None, residual: Buffer | None = None
     ) -> Buffer:
         if not self.forward_tile:
             return super().forward(x, packed, bias, residual)
-        y = Buffer.empty(self.output_shape, self.dtype)
-        self._convolve(self._tiling(self.forward_tile), x, packed, y, bias, residual)
-        return y
+        run = _pass(self, Arg.DST, self.forward_tile, threads())
+        return run.convolve(x, packed, bias, residual, self.epilogue.relu)
 
     def input_gradient(self, dy: Buffer, weight: Buffer) -> Buffer:
         if not self.input_tile:
             return super().input_gradient(dy, weight)
-        tiling = self._tiling(self.input_tile, backward=True)
-        dx = Buffer.empty(self.input_shape, self.dtype)
-        self._convolve(tiling, dy, self._transform(weight, tiling, backward=True), dx, None, None)
-        return dx
+        run = _pass(self, Arg.DIFF_SRC, self.input_tile, threads())
+        return run.convolve(dy, run.pack(weight), None, None, relu=False)
 
     def weight_gradient(self, x: Buffer, dy: Buffer, out: Buffer) -> None:
         if not self.weight_tile:
             return super().weight_gradient(x, dy, out)
-        tiling = self._tiling(self.weight_tile)
-        # Each block reads and writes the whole gradient, so these blocks are larger.
-        count, block, by_panels = self._blocks(tiling, 2, 80 * per_word(self.dtype))
-        copies = 1 if by_panels else threads()
-        gradients = Buffer.empty((copies, tiling.algorithm.planes, tiling.gradient_pitch))
-        scratch = self._scratch(tiling, block, self.dtype)
-        winograd.weight_gradient(
-            x, dy, gradients, *scratch, count, block, tiling=tiling, by_panels=by_panels
-        )
-        return winograd.restore_filters(gradients, out, copies, tiling=tiling)
+        run = _pass(self, Arg.DIFF_WEIGHTS, self.weight_tile, threads())
+        return run.weight_gradient(x, dy, out)
 
-    def _convolve(self, tiling: Tiling, *buffers: Buffer | None) -> None:
-        size = FEWEST_TILES * (4 * per_word(self.dtype) if tiling.filters_are_distant else 2)
-        count, block, by_panels = self._blocks(tiling, strip_height(tiling.panel), size)
-        scratch = self._scratch(tiling, block, "float32")
-        constants = {"tiling": tiling, "by_panels": by_panels, "relu": self.epilogue.relu}
-        winograd.convolve(*buffers, *scratch, count, block, **constants)
 
-    def _transform(self, weight: Buffer, tiling: Tiling, backward: bool) -> Buffer:
-        shape = tiling.panels, tiling.algorithm.planes, tiling.filter_pitch
-        filters = Buffer.empty(shape, self.dtype)
-        winograd.transform_filters(weight, filters, tiling=tiling, backward=backward)
+class _Pass:
+    """One pass of Winograd's method: its blocks, sized for 1 MB of cache a core, and its cost."""
+
+    def __init__(self, conv: Convolution, result: Arg, tile: int, threads: int) -> None:
+        self.backward = result == Arg.DIFF_SRC
+        into = FILTERS if result == Arg.DIFF_WEIGHTS else RESULT
+        down, across = _algorithms(conv, tile, self.backward)
+        source, self.shape = (conv.input_shape, conv.output_shape)[:: -1 if self.backward else 1]
+        batch, height, width, _ = self.shape
+        tiles = batch * ceil(height / down.outputs) * ceil(width / across.outputs)
+        sources, targets = source[3] // conv.groups, self.shape[3] // conv.groups
+        data, filters, results = (len(down.matrix(it)) * len(across.matrix(it)) for it in PARTS)
+        packing, depth = per_word(conv.dtype), LANES * ceil(sources / LANES)
+        words = filters * sources * targets // packing
+        distant, huge = words > 2**19, words > 2**22
+
+        few = 4800 // (data + results) // 2 * 2
+        cached = distant and tiles <= few
+        if into == FILTERS:  # Each block reads and writes the whole gradient.
+            chunk, capacity = (
+                _width(sources),
+                packing * (48 if words < 2**20 else 128 if huge else 80),
+            )
+        elif cached:  # One block, for which transformed filters need never leave the cache.
+            chunk, capacity = _width(sources, 4 * LANES * packing), few
+        else:  # Each block reads all the filters. These hold whole strips of any height.
+            chunk, capacity = depth, 48 if distant else 24
+        channels = conv.groups, sources, targets, chunk, _width(targets)
+        self.t = t = Tiling(down, across, conv.dtype, *channels, capacity, distant)
+        self.raw = into == FILTERS or cached or huge
+
+        # Sharing panels has every member transform every input, which many channels repay.
+        short = cached or tiles < threads * capacity
+        teams = 1 if targets // threads >= (64 if short else 256) else threads
+        multiple = 2 if cached or into == FILTERS else strip_height(t.panel)
+        block = multiple * ceil(tiles / teams / ceil(tiles / teams / capacity) / multiple)
+        self.teams = teams = min(teams, ceil(tiles / block))
+        members, kept = min(threads // teams, t.panels), int(self.raw)
+        busy = teams * members
+        if self.raw and tiles > teams * block:  # More members keep fewer filters at a time.
+            members *= ceil(targets / members / (512 * data / t.products))
+            kept = t.groups * ceil(t.panels / members) * t.chunks
+        chunk_size, self.stack_size, panel_size = (it.size for it in t.stacks(into))
+        self.room = t.chunks * chunk_size + panel_size + kept * self.stack_size
+        self.sizes = self.room, block, teams, members, *source[:3], height, width
+
+        # In float32 products. Transforming a number takes as long as 12 to 20.
+        pairs = t.chunks * chunk * t.panels * t.panel
+        each = t.products * pairs / packing + 14 * (data * depth + results * t.panels * t.panel)
+        fixed = filters * pairs * (20 if distant and into == RESULT and not cached else 12)
+        # The kernels of larger tiles are a little less efficient, and round worse.
+        penalty = (down.growth * across.growth) ** 0.15 * max(1, threads / 2 / busy)
+        self.cost = conv.groups * (tiles * each + fixed) * penalty
+
+    def pack(self, weight: Buffer) -> Buffer:
+        if self.raw:
+            return weight
+        filters = Buffer.empty((self.t.groups, self.t.panels, self.stack_size))
+        winograd.transform_filters(weight, filters, t=self.t, backward=self.backward)
         return filters
 
-    def _tiling(self, tile: int, backward: bool = False) -> Tiling:
-        make = toom_cook.backward if backward else toom_cook.forward
-        algorithm = make(tile, self.stride[0])
-        source, target = (self.input_shape, self.output_shape)[:: -1 if backward else 1]
-        side = len(algorithm.result)
-        down, across = ceil(target[1] / side), ceil(target[2] / side)
-        return Tiling(
-            algorithm,
-            Grid(source[1], source[2], source[3], down, across, algorithm.step, algorithm.padding),
-            Grid(target[1], target[2], target[3], down, across, side),
-        )
+    def convolve(
+        self, x: Buffer, filters: Buffer, bias: Buffer | None, residual: Buffer | None, relu: bool
+    ) -> Buffer:
+        y, scratch = Buffer.empty(self.shape, self.t.dtype), Buffer.empty((threads(), self.room))
+        constants = {"t": self.t, "raw": self.raw, "backward": self.backward, "relu": relu}
+        winograd.convolve(x, filters, y, bias, residual, scratch, *self.sizes, **constants)
+        return y
 
-    def _blocks(self, tiling: Tiling, multiple: int, size: int) -> tuple[int, int, bool]:
-        """How many tiles there are, how many make a block, and whether threads share panels.
+    def weight_gradient(self, x: Buffer, dy: Buffer, out: Buffer) -> None:
+        sums = Buffer.empty((self.teams, out.size)) if self.teams > 1 else out
+        scratch = Buffer.empty((threads(), self.room))
+        winograd.weight_gradient(x, dy, sums, scratch, *self.sizes, t=self.t)
+        if self.teams > 1:
+            winograd.add_up(sums, out, self.teams, out.size)
 
-        Blocks are equal, a `multiple` of tiles each, and about `size` at most.
-        """
-        count = self.input_shape[0] * tiling.target.down * tiling.target.across
-        # Sharing panels has every thread transform every input, which many channels repay.
-        channels_each = tiling.target.channels // threads()
-        by_panels = channels_each >= 256 or (channels_each >= 64 and count < threads() * size)
-        sharers = 1 if by_panels else threads()
-        blocks = sharers * ceil(count / sharers / size)
-        block = multiple * ceil(count / blocks / multiple)
-        return count, block, by_panels or ceil(count / block) < sharers
 
-    def _scratch(self, tiling: Tiling, block: int, target_dtype: str) -> tuple[Buffer, Buffer]:
-        return (
-            Buffer.empty((threads(), block, tiling.source_pitch), self.dtype),
-            Buffer.empty((threads(), block, tiling.target_pitch), target_dtype),
-        )
+_pass = lru_cache(library.CACHED_PRIMITIVES)(_Pass)
+
+
+def _width(channels: int, most: int = 0) -> int:
+    """Of the equal pieces that need the least padding: `most` channels, or a panel, at most."""
+    most = most or panel_width(channels)
+    widths = range(most, min(LANES, most - 1, channels - 1), -LANES)
+    return min(widths, key=lambda it: -channels % it)
+
+
+def _algorithms(conv: Convolution, tile: int, backward: bool = False) -> list[Algorithm]:
+    """Down and across."""
+    make = toom_cook.backward if backward else toom_cook.forward
+    axes = list(zip(conv.weight_shape[2:], conv.stride, conv.padding, strict=True))
+    for height in range(tile, 1, -1):
+        sides = (height, tile) if axes[1][0] > 1 else (tile, 1)
+        both = [make(n if it[0] > 1 else 1, *it) for n, it in zip(sides, axes, strict=True)]
+        if both[0].growth * both[1].growth <= MOST_GROWTH[conv.dtype]:
+            break
+    return both
+
+
+@dataclass(frozen=True, kw_only=True)
+class Widened(Convolution):
+    """Too few channels for a vector, run as the `inner` convolution that `widen` gives."""
+
+    inner: Convolution
+
+    def pack(self, weight: Buffer) -> Buffer:
+        return self.inner.pack(self._weight(weight))
+
+    def forward(
+        self, x: Buffer, packed: Buffer, bias: Buffer | None = None, residual: Buffer | None = None
+    ) -> Buffer:
+        return self.inner.forward(self._input(x), packed, bias, residual)
+
+    def input_gradient(self, dy: Buffer, weight: Buffer) -> Buffer:
+        if self.groups == 1:  # Images seldom need one.
+            return super().input_gradient(dy, weight)
+        return self.inner.input_gradient(dy, self._weight(weight))
+
+    def weight_gradient(self, x: Buffer, dy: Buffer, out: Buffer) -> None:
+        wide = Buffer.empty(self.inner.weight_shape)
+        self.inner.weight_gradient(self._input(x), dy, wide)
+        widening.gather(wide, self._places[1], out, out.size)
+
+    def _input(self, x: Buffer) -> Buffer:
+        if self.groups > 1:
+            return x
+        y, (_, *size, channels) = Buffer.empty(self.inner.input_shape, x.dtype), x.shape
+        constants = {"channels": channels, "steps": self.stride, "padding": self.padding}
+        widening.space_to_depth(x, y, *size, *y.shape[:3], **constants)
+        return y
+
+    def _weight(self, weight: Buffer) -> Buffer:
+        wide = Buffer.empty(self.inner.weight_shape)
+        widening.gather(weight, self._places[0], wide, wide.size)
+        return wide
+
+    @property
+    def _places(self) -> tuple[Buffer, Buffer]:
+        stride = self.stride if self.groups == 1 else None
+        return _places(self.weight_shape, self.inner.weight_shape, stride)
+
+
+@lru_cache(16)
+def _places(narrow: tuple, wide: tuple, stride: tuple | None) -> tuple[Buffer, Buffer]:
+    """For `gather`: of the wide weights among the narrow ones, and the reverse."""
+    (n, c, i, j), channels = np.indices(narrow, sparse=True), narrow[1]
+    if stride:
+        (i, down), (j, across) = divmod(i, stride[0]), divmod(j, stride[1])
+        c = c + (down * stride[1] + across) * channels
+    else:
+        c = c + n // channels * channels % LANES
+    among_wide = np.ravel_multi_index((n, c, i, j), wide).ravel()
+    among_narrow = np.zeros(prod(wide))
+    among_narrow[among_wide] = np.arange(among_wide.size) + 1
+    return Buffer.of_array(among_narrow), Buffer.of_array(among_wide + 1)
+
+
+def widen(conv: Convolution) -> Convolution | None:
+    """Merges narrow groups, with zeros between them, or turns a stem's stride into channels."""
+    filters, channels, *kernel = conv.weight_shape
+    if conv.groups > 1 and channels in (4, 8) and filters == conv.input_shape[3]:
+        merged = replace(conv, weight_shape=(filters, LANES, *kernel), groups=filters // LANES)
+        return None if filters % LANES else merged
+    if conv.groups > 1 or channels > 4 or min(kernel) < 5 or conv.stride == (1, 1):
+        return None
+    batch, *size, _ = conv.output_shape
+    kernel = [ceil(n / step) for n, step in zip(kernel, conv.stride, strict=True)]
+    size = [n + taps - 1 for n, taps in zip(size, kernel, strict=True)]
+    channels *= prod(conv.stride)
+    shapes = (batch, *size, channels), (filters, channels, *kernel)
+    return Convolution(*shapes, conv.dtype, epilogue=conv.epilogue)
 
 
 @lru_cache(library.CACHED_PRIMITIVES)
 def fastest(conv: Convolution, threads: int) -> Convolution:
     """The method for `conv`. Shapes decide, never timings, so that runs repeat."""
     # Matrix units outrun anything that these kernels can do with vectors.
-    if conv.groups > 1 or (conv.dtype == "bfloat16" and library.has(library.Isa.AMX)):
-        return conv
-    if conv.dilation != (1, 1) or conv.padding_after not in (None, conv.padding):
+    if conv.dilation != (1, 1) or (conv.dtype == "bfloat16" and library.has(library.Isa.AMX)):
         return conv
     filters, channels, *kernel = conv.weight_shape
-    if tile := _best_tile(conv, threads):
-        fewest = FEWEST_CHANNELS[conv.dtype, conv.stride[0]]
-        forward, inputs, weights = (tile * (min(filters, channels) >= it) for it in fewest)
-        return Winograd(**vars(conv), forward_tile=forward, input_tile=inputs, weight_tile=weights)
-    weights_dominate = prod(conv.output_shape[:3]) <= 2 * max(filters, channels)
-    if weights_dominate and not conv.epilogue.bias and channels >= LANES and prod(kernel) <= 9:
-        return Im2col(**vars(conv))
-    return conv
+    pixels, strided = prod(conv.output_shape[:3]), conv.stride != (1, 1)
+    wide = widen(conv) if conv.groups > 1 or pixels >= 2**16 else None
+    if wide and isinstance(inner := fastest(wide, threads), Winograd):
+        return Widened(**vars(conv), inner=inner)
+    plain = conv.groups == 1 and conv.padding_after in (None, conv.padding)
+    im2col = plain and not conv.epilogue.bias and channels >= LANES and prod(kernel) <= 9
+    im2col &= pixels <= 2 * max(filters, channels)
+    if min(filters // conv.groups, channels) >= 8 and not (im2col and strided and pixels < 256):
+        passes = Arg.DST, Arg.DIFF_SRC, Arg.DIFF_WEIGHTS
+        forward, inputs, weights = (_best_tile(conv, it, threads) for it in passes)
+        if forward or inputs or weights:
+            return Winograd(
+                **vars(conv), forward_tile=forward, input_tile=inputs, weight_tile=weights
+            )
+    return Im2col(**vars(conv)) if im2col else conv
 
 
-def _best_tile(conv: Convolution, threads: int) -> int:
-    """The size of tile that takes the fewest products, or 0 if none saves enough."""
-    if (conv.weight_shape[2:], conv.padding) != ((3, 3), (1, 1)):
+def _best_tile(conv: Convolution, result: Arg, threads: int) -> int:
+    """The size of tile that costs least, or 0 if the direct method does."""
+    _, channels, *kernel = conv.weight_shape
+    if max(kernel) == 1 or any(
+        step > min(2, n) for n, step in zip(kernel, conv.stride, strict=True)
+    ):
         return 0
-    if conv.stride not in ((1, 1), (2, 2)):
-        return 0
-    batch, height, width, filters = conv.output_shape
-    costs = {0: 0.8 * 9 * batch * height * width}
-    # Tiles of 4 magnify rounding errors too much for bfloat16, and at stride 2 outgrow the cache.
-    for tile in (2, 4) if (conv.dtype, conv.stride) == ("float32", (1, 1)) else (2,):
-        count = batch * ceil(height / tile) * ceil(width / tile)
-        if max(count // FEWEST_TILES, filters // (4 * LANES)) >= threads:
-            costs[tile] = toom_cook.forward(tile, conv.stride[0]).planes * (count + FILTER_COST)
+    # oneDNN rearranges each weight, and is less efficient with few channels.
+    each = prod(conv.output_shape[:3]) / per_word(conv.dtype) * (1 + 8 / channels) + 40
+    costs = {0: prod(conv.weight_shape) * each}
+    for tile in (it for it in TILES if it + max(kernel) - 1 <= len(toom_cook.POINTS)):
+        down, across = _algorithms(conv, tile)
+        small = len(down.products) * len(across.products) <= 81
+        if small and down.growth * across.growth <= MOST_GROWTH[conv.dtype]:
+            costs[tile] = _Pass(conv, result, tile, threads).cost
     return min(costs, key=costs.__getitem__)

@@ -20,7 +20,8 @@ from ppcomo.onednn.buffer import Buffer
 
 LIBRARIES = Path(paddle.__file__).parent / "libs"
 DNNL = LIBRARIES / "libdnnl.so.3"
-CACHED_PRIMITIVES = 1024
+CACHED_PRIMITIVES = 384
+"""Of each kind. A convolution's primitive holds about 75 KB."""
 # oneDNN's plain ReLU turns NaN into 0. A leak far below rounding error lets it through.
 _RELU_LEAK = 2.0**-64
 
@@ -99,6 +100,7 @@ def dnnl() -> CDLL:
     library.dnnl_status2str.restype = ctypes.c_char_p
     library.dnnl_memory_desc_get_size.restype = c_size_t
     library.dnnl_primitive_desc_query_md.restype = c_void_p
+    library.dnnl_memory_set_data_handle.argtypes = c_void_p, c_void_p
     return library
 
 
@@ -127,6 +129,8 @@ def dims(*sizes: int) -> ctypes.Array:
 
 @cache
 def engine() -> Handle:
+    # oneDNN's own cache would keep a thousand of the primitives that ours has dropped.
+    call("set_primitive_cache_capacity", 64)
     return Handle("engine_create", _CPU, c_size_t(0))
 
 
@@ -209,22 +213,23 @@ class Primitive:
         self.description = Handle(f"{kind}_primitive_desc_create", *arguments, attributes)
         self._primitive = Handle("primitive_create", self.description)
         self._stream = Handle("stream_create", engine(), _IN_ORDER)
-        roles = [*roles, Arg.SCRATCHPAD]
+        self._scratch_bytes = self._bytes(Arg.SCRATCHPAD)
+        roles = [*roles, Arg.SCRATCHPAD] if self._scratch_bytes else roles
         self._memories = [Handle("memory_create", self.layout(it), engine(), None) for it in roles]
         self._bindings = (_Binding * len(roles))(*map(_Binding, roles, self._memories))
-        self._scratch_bytes = self._bytes(Arg.SCRATCHPAD)
         self._lock = threading.Lock()
 
     def __call__(self, *buffers: Buffer) -> None:
-        scratch = Buffer.empty((self._scratch_bytes,), "uint8")
-        schedule.launch(self._kind, lambda _: self._run, (*buffers, scratch))
+        if self._scratch_bytes:
+            buffers = *buffers, Buffer.empty((self._scratch_bytes,), "uint8")
+        schedule.launch(self._kind, lambda _: self._run, buffers)
 
     def _run(self, words: int) -> None:
         addresses = (c_int64 * len(self._memories)).from_address(words)
+        bind, bindings = dnnl().dnnl_memory_set_data_handle, self._bindings
         with self._lock:
             for memory, address in zip(self._memories, addresses, strict=True):
-                call("memory_set_data_handle", memory, c_void_p(address))
-            bindings = self._bindings
+                bind(memory, address)
             call("primitive_execute", self._primitive, self._stream, len(bindings), bindings)
 
     def layout(self, role: Arg) -> c_void_p:

@@ -1,5 +1,6 @@
 """Each way to convolve against a float64 definition, on shapes that fit no vector or tile."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,8 +9,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ppcomo import onednn
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.convolution import Convolution, Epilogue, Im2col, Winograd, fastest
+from ppcomo.onednn.convolution import (
+    Convolution,
+    Epilogue,
+    Im2col,
+    Widened,
+    Winograd,
+    fastest,
+    widen,
+)
+from ppcomo.onednn.kernels import jit
 from ppcomo.onednn.kernels.elementwise import copy
+from ppcomo.onednn.schedule import Schedule
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3}
 DTYPES = ["float32", "bfloat16"] if onednn.supports_bf16() else ["float32"]
@@ -32,6 +43,14 @@ def operands(conv):
 
 def by_definition(conv, x, weight, dy):
     """The output, and the gradients of the input and of the weights."""
+    if conv.groups > 1:
+        parts = (
+            np.split(x, conv.groups, 3),
+            np.split(weight, conv.groups),
+            np.split(dy, conv.groups, 3),
+        )
+        y, dx, dw = zip(*map(partial(by_definition, replace(conv, groups=1)), *parts), strict=True)
+        return np.concatenate(y, 3), np.concatenate(dx, 3), np.concatenate(dw)
     (top, left), (bottom, right) = conv.padding, conv.padding_after or conv.padding
     padded = np.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)])
     (down, across), (high, wide) = conv.stride, conv.dilation
@@ -70,7 +89,7 @@ def assert_right(conv):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(
-    "method", [Convolution, Im2col, winograd(2)], ids=["direct", "im2col", "winograd"]
+    "method", [Convolution, Im2col, winograd(2), winograd(4)], ids=["direct", "im2col", "2", "4"]
 )
 def test_odd_shape(method, stride, dtype):
     assert_right(method((13, 15, 10, 21), (83, 21, 3, 3), dtype, (stride, stride), (1, 1)))
@@ -88,7 +107,9 @@ def test_odd_shape(method, stride, dtype):
     ids=str,
 )
 def test_dilation_and_uneven_padding(options, dtype):
-    assert_right(fastest(Convolution((5, 14, 12, 67), (83, 67, 3, 3), dtype, **options), 2))
+    conv = Convolution((5, 14, 12, 67), (83, 67, 3, 3), dtype, **options)
+    assert_right(conv)
+    assert_right(fastest(conv, 2))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
@@ -99,8 +120,84 @@ def test_large_tiles_at_any_thread_count(batch, threads):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_threads_share_panels(dtype):
-    assert_right(winograd(2)((21, 5, 6, 80), (520, 80, 3, 3), dtype, padding=(1, 1)))
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("batch", [3, 87], ids=["filters on the fly", "filters in memory"])
+def test_threads_share_panels(batch, stride, dtype):
+    shapes = (batch, 5, 6, 147), (520, 147, 3, 3)
+    assert_right(winograd(2)(*shapes, dtype, (stride, stride), (1, 1)))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_filters_are_kept_in_parts(threads):
+    onednn.set_threads(threads)
+    assert_right(winograd(4)((140, 4, 3, 210), (600, 210, 3, 3), "float32", (2, 2), (1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("tile", "kernel", "options"),
+    [
+        (5, (3, 3), {"padding": (1, 1)}),
+        (4, (3, 3), {"padding": (3, 0)}),
+        (2, (3, 3), {"stride": (2, 2)}),
+        (4, (3, 3), {"stride": (1, 2), "padding_after": (2, 1)}),
+        (4, (5, 5), {"padding": (2, 2)}),
+        (2, (5, 4), {"padding": (2, 1), "stride": (2, 2)}),
+        (2, (2, 2), {"stride": (2, 2)}),
+        (4, (1, 7), {"padding": (0, 3)}),
+        (4, (7, 1), {"padding": (3, 1)}),
+    ],
+    ids=str,
+)
+def test_other_windows(tile, kernel, options):
+    assert_right(winograd(tile)((5, 14, 11, 19), (35, 19, *kernel), "float32", **options))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_groups(dtype):
+    assert_right(winograd(4)((9, 11, 9, 63), (210, 21, 3, 3), dtype, padding=(1, 1), groups=3))
+
+
+@pytest.mark.parametrize(
+    "conv",
+    [
+        Convolution((4, 23, 24, 48), (48, 4, 3, 3), "float32", padding=(1, 1), groups=12),
+        Convolution((4, 23, 24, 32), (32, 8, 3, 3), "float32", padding=(1, 1), groups=4),
+        Convolution((4, 47, 50, 3), (64, 3, 7, 7), "float32", (2, 2), (3, 3)),
+        *(Convolution((4, 95, 98, 3), (64, 3, 11, 11), it, (4, 4), (2, 2)) for it in DTYPES),
+    ],
+)
+def test_few_channels_are_widened(conv):
+    assert_right(Widened(**vars(conv), inner=winograd(4)(**vars(widen(conv)))))
+
+
+def test_a_widened_convolution_in_a_schedule():
+    """There, buffers have no memory yet when a method is called."""
+    stem = Convolution((4, 47, 50, 3), (64, 3, 7, 7), "float32", (2, 2), (3, 3))
+    conv = Widened(**vars(stem), inner=winograd(4)(**vars(widen(stem))))
+    x, weight, dy = operands(conv)
+    expected_y, _, expected_gradient = by_definition(conv, x, weight, dy)
+    x, weight, dy = map(Buffer.of_array, (x, weight, dy))
+    y, gradient, schedule = dy.like(), weight.like(), Schedule()
+    with schedule.writing():
+        copy(conv.forward(x, conv.pack(weight)), y, y.size)
+        conv.weight_gradient(x, dy, gradient)
+    sequence, _, size = schedule.finish(len(schedule.calls))
+    sequence.run(Buffer.empty((size,), "uint8"), {})
+    assert_near(y, expected_y, "float32")
+    assert_near(gradient, expected_gradient, "float32")
+
+
+def test_new_sizes_need_no_new_kernels(monkeypatch):
+    def run(batch, height, width):
+        assert_right(
+            winograd(4)((batch, height, width, 16), (32, 16, 3, 3), "float32", (1, 1), (1, 1))
+        )
+
+    run(1, 4, 4)
+    run(29, 11, 13)
+    monkeypatch.setattr(jit, "_link", lambda *_: pytest.fail("a new kernel"))
+    for size in [(1, 1, 1), (2, 1, 40), (7, 33, 2), (3, 17, 18), (9, 40, 37)]:
+        run(*size)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -126,8 +223,11 @@ def test_epilogue(method, dtype):
     ("input_shape", "weight_shape", "method"),
     [
         ((16, 32, 32, 64), (64, 64, 3, 3), Winograd),
-        ((16, 2, 2, 512), (512, 512, 3, 3), Im2col),
-        ((16, 32, 32, 64), (64, 64, 5, 5), Convolution),
+        ((16, 2, 2, 512), (512, 512, 3, 3), Winograd),
+        ((16, 32, 32, 64), (64, 64, 5, 5), Winograd),
+        ((16, 2, 2, 512), (512, 512, 1, 1), Im2col),
+        ((16, 32, 32, 3), (64, 3, 3, 3), Convolution),
+        ((16, 32, 32, 64), (64, 64, 11, 11), Convolution),
     ],
 )
 def test_choice(input_shape, weight_shape, method):

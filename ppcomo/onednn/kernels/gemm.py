@@ -4,12 +4,13 @@ bfloat16 matrices hold two steps of the summed axis side by side in each 32-bit 
 the processor multiplies them. Strides count words.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
 from ppcomo.onednn.kernels.jit import Program
-from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+from ppcomo.onednn.kernels.values import LANES, MASK, WORDS, Array, Lanes, Value
 from ppcomo.onednn.library import Isa, has
 
 
@@ -39,6 +40,24 @@ def strip_height(columns: int) -> int:
     return 8 if has(Isa.AVX512) and columns < 4 * LANES else 6
 
 
+def columns(array: Array, starts: list[Value], count: int) -> list[Value]:
+    """The transpose of rows of `count` numbers, one row for each lane. Gathers are far slower."""
+    builder, found = array.builder, []
+    for left in range(0, count, LANES):
+        mask = MASK([int(left + lane < count) for lane in range(LANES)])
+        rows = [array[Lanes(start + left, mask=mask)].ir for start in starts]
+        for bit in (8, 4, 2, 1):  # Swaps this bit of the row's number and of the lane's.
+            order = [(lane & ~bit) + LANES * bool(lane & bit) for lane in range(LANES)]
+            rows = [
+                builder.shuffle_vector(
+                    rows[i & ~bit], rows[i | bit], WORDS([it | i & bit for it in order])
+                )
+                for i in range(LANES)
+            ]
+        found += rows
+    return [Value(builder, it) for it in found[:count]]
+
+
 def microkernel(
     k: Program,
     a: Operand,
@@ -48,11 +67,11 @@ def microkernel(
     shape: tuple[int, int],
     depth: Value | int,
     add: Value | None = None,
-    upcoming: Array | None = None,
+    upcoming: Sequence[tuple[Array, Value | int]] = (),
 ) -> None:
     """A strip of `a @ b` from `row` down, summed in registers; added to `out` if `add` is true.
 
-    Meanwhile it fetches a cache line of `upcoming` at each step.
+    Meanwhile it prefetches each `upcoming` array, by so many numbers at each step.
     """
     rows, starts = range(shape[0]), range(0, shape[1], LANES)
     left, right = (replace(it.array, dtype="float32") for it in (a, b))
@@ -63,8 +82,8 @@ def microkernel(
         for i, j in sums:
             strip.prefetch(k.integer(i * out.row_stride + j))
     for step in k.range(0, depth):
-        if upcoming:
-            upcoming.prefetch(step * (LANES * per_word(upcoming.dtype)))
+        for array, stride in upcoming:
+            array.prefetch(step * stride)
         vectors = {j: right[Lanes(step * b.row_stride + j)] for j in starts}
         for i in rows:
             factor = left.after(step * a.column_stride).broadcast(k.integer(i * a.row_stride))

@@ -1,174 +1,31 @@
 """Winograd convolution. A thread takes a block of tiles from the map to the map, in its cache.
 
-A transformed tile has a plane of channels for each product of the algorithm. Output channels are
-worked through a panel at a time. Threads share out the blocks or, if those are few, the panels.
+A transformed block has a matrix of tiles by channels for each plane. Target channels are worked
+through a panel at a time, and source channels a chunk at a time. The size of the maps is known only
+at run time, so a new size needs no new code.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache, reduce
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 from math import ceil
-from operator import add
-from typing import NamedTuple
 
 from ppcomo.onednn.kernels import gemm
-from ppcomo.onednn.kernels.gemm import Operand, padded, panel_width, per_word, strip_height
+from ppcomo.onednn.kernels.gemm import Operand, per_word, strip_height
 from ppcomo.onednn.kernels.jit import Program, kernel
-from ppcomo.onednn.kernels.toom_cook import Algorithm, Matrix, transpose
+from ppcomo.onednn.kernels.tiling import (
+    DATA,
+    FILTERS,
+    PARTS,
+    RESULT,
+    Grid,
+    Planes,
+    Stack,
+    Tiling,
+    transform,
+)
+from ppcomo.onednn.kernels.toom_cook import Algorithm, transpose
 from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
-
-
-class Grid(NamedTuple):
-    """How tiles cover a map: `down` by `across` of them, `step` apart, from `-padding` on."""
-
-    height: int
-    width: int
-    channels: int
-    down: int
-    across: int
-    step: int
-    padding: int = 0
-
-    def square(self, x: Array, tile: Value, tiles: Value, size: int) -> "Square":
-        """Of `size` pixels a side. A tile beyond the last of the `tiles` lies outside the map."""
-        line = tile // self.across
-        top = line % self.down * self.step - self.padding
-        left = tile % self.across * self.step - self.padding
-        corner = ((line // self.down * self.height + top) * self.width + left) * self.channels
-        rows = [self._inside(top, i, self.down, self.height, tile < tiles) for i in range(size)]
-        pixels = []
-        for i, j in product(range(size), repeat=2):
-            inside = self._inside(left, j, self.across, self.width, rows[i])
-            pixels.append(((i * self.width + j) * self.channels, inside))
-        return Square(x.after(corner), pixels, self)
-
-    def _inside(self, start: Value, offset: int, count: int, size: int, also: Value) -> Value:
-        always = 0 <= offset - self.padding < size - (count - 1) * self.step
-        return also if always else also & (start + offset).within(size)
-
-
-class Square(NamedTuple):
-    """Each pixel's offset from the `corner`, and whether it lies inside the map."""
-
-    corner: Array
-    pixels: list[tuple[int, Value]]
-    grid: Grid
-
-    def places(self, c: Lanes) -> list[Lanes]:
-        return [(c + offset).only_if(inside) for offset, inside in self.pixels]
-
-    def prefetch(self, c: Lanes) -> None:
-        """Start to fetch the tile below; the processor doesn't see so many short runs coming."""
-        _, width, channels, _, _, step, padding = self.grid
-        for i, j in product(range(padding, padding + step), repeat=2):
-            self.corner.prefetch(c.start + ((step + i) * width + j) * channels)
-
-    def read(self, c: Lanes) -> list[Value]:
-        self.prefetch(c)
-        return [self.corner[at] for at in self.places(c)]
-
-
-class Tiling(NamedTuple):
-    algorithm: Algorithm
-    source: Grid
-    target: Grid
-
-    @property
-    def depth(self) -> int:
-        return padded(self.source.channels)
-
-    @property
-    def panel(self) -> int:
-        return panel_width(self.target.channels)
-
-    @property
-    def panels(self) -> int:
-        return ceil(self.target.channels / self.panel)
-
-    @property
-    def filters_are_distant(self) -> bool:
-        """Whether the transformed filters are far too many for a core's own cache."""
-        return self.algorithm.planes * self.panels * self.filter_pitch > 2**19
-
-    # Each pitch has a spare cache line, or all its rows would compete for one set of the cache.
-    @property
-    def source_pitch(self) -> int:
-        return self.algorithm.planes * self.depth + 2 * LANES
-
-    @property
-    def target_pitch(self) -> int:
-        return self.algorithm.planes * self.panel + LANES
-
-    @property
-    def filter_pitch(self) -> int:
-        return self.depth * self.panel + 2 * LANES
-
-    @property
-    def gradient_pitch(self) -> int:
-        return self.panels * self.panel * self.depth + LANES
-
-
-def transform(matrix: Matrix, square: list[Value]) -> list[Value]:
-    """`matrix @ square @ matrix.T`, on squares that lie row after row."""
-    size = len(matrix[0])
-    rows = [_times(matrix, square[start : start + size]) for start in range(0, size * size, size)]
-    columns = [_times(matrix, column) for column in zip(*rows, strict=True)]
-    return [value for row in zip(*columns, strict=True) for value in row]
-
-
-def _times(matrix: Matrix, line: Sequence[Value]) -> list[Value]:
-    """`matrix @ line`. Rows for the points p and -p share their sums of even and of odd terms."""
-
-    @cache
-    def total(terms: tuple[tuple[int, float], ...]) -> Value:
-        return reduce(add, (_scaled(line[i], weight) for i, weight in reversed(terms)))
-
-    def halves(row: Sequence[float]) -> Iterator[Value]:
-        for first in (0, 1):
-            if terms := [(i, row[i]) for i in range(first, len(row), 2) if row[i]]:
-                last = terms[-1][1]
-                yield _scaled(total(tuple((i, weight / last) for i, weight in terms)), last)
-
-    return [reduce(add, halves(row)) for row in matrix]
-
-
-def _scaled(value: Value, weight: float) -> Value:
-    return value if weight == 1 else value * weight
-
-
-def span(k: Program, first: Value, count: int, channels: int) -> Iterator[tuple[Lanes, Lanes]]:
-    """`count` channels from `first` on: their place in a panel, and in a map that may end early."""
-    for start in k.range(0, count, LANES):
-        c = Lanes(first + start)
-        yield Lanes(start), c if padded(channels) == channels else c.below(channels)
-
-
-def _row(array: Array, row: Value, pitch: int) -> tuple[Array, int]:
-    """Where a row of the summed axis starts, and its step: rows of bfloat16 are interleaved."""
-    step = per_word(array.dtype)
-    return array.after(row // step * step * pitch + row % step), step
-
-
-@kernel
-def transform_filters(
-    k: Program, weights: Array, filters: Array, *, tiling: Tiling, backward: bool
-) -> None:
-    """OIHW -> [panel, plane, source channel, target channel]; `backward` has O as the source."""
-    matrix = tiling.algorithm.filters
-    sources, targets = tiling.source.channels, tiling.target.channels
-    taps = len(matrix[0]) ** 2
-    for job in k.share(tiling.panels * tiling.depth):
-        panel, source = job // tiling.depth, job % tiling.depth
-        planes = filters.after(panel * tiling.algorithm.planes * tiling.filter_pitch)
-        row, step = _row(planes, source, tiling.panel)
-        for column, c in span(k, panel * tiling.panel, tiling.panel, targets):
-            c = c.only_if(source < sources) if sources < tiling.depth else c
-            if backward:
-                square = weights.records(source * targets + c, taps)
-            else:
-                square = [weights[(c * sources + source) * taps + tap] for tap in range(taps)]
-            for plane, value in enumerate(transform(matrix, square)):
-                row[column * step + plane * tiling.filter_pitch] = value
 
 
 @kernel
@@ -179,133 +36,298 @@ def convolve(
     y: Array,
     bias: Array | None,
     residual: Array | None,
-    inputs: Array,
-    products: Array,
-    tiles: Value,
-    block: Value,
-    *,
-    tiling: Tiling,
-    by_panels: bool,
+    scratch: Array,
+    *sizes: Value,
+    t: Tiling,
+    raw: bool,
+    backward: bool,
     relu: bool,
 ) -> None:
-    """`inputs` and `products` have room for a `block` of tiles for each thread."""
-    algorithm, source, target = tiling
-    inputs = inputs.after(k.thread * block * tiling.source_pitch)
-    products = products.after(k.thread * block * tiling.target_pitch)
-
-    def transform_input(tile: Value, planes: Array) -> None:
-        square = source.square(x, tile, tiles, len(algorithm.data[0]))
-        for column, c in span(k, k.integer(0), tiling.depth, source.channels):
-            for plane, value in enumerate(transform(algorithm.data, square.read(c))):
-                planes[column + plane * tiling.depth] = value
-
-    def multiply(panel: Value, plane: Value) -> None:
-        packing, height = per_word(x.dtype), strip_height(tiling.panel)
-        weights = filters.after((panel * algorithm.planes + plane) * tiling.filter_pitch)
-        a = Operand(inputs.after(plane * tiling.depth), tiling.source_pitch // packing)
-        b = Operand(weights, tiling.panel)
-        out = Operand(products.after(plane * tiling.panel), tiling.target_pitch)
-        depth = ceil(source.channels / packing)
-        for row in k.range(0, block, height):
-            # Each strip fetches a part of the next plane's filters.
-            part = weights.after(tiling.filter_pitch + row // height * (depth * packing * LANES))
-            upcoming = part if tiling.filters_are_distant else None
-            gemm.microkernel(k, a, b, out, row, (height, tiling.panel), depth, upcoming=upcoming)
-
-    def store_output(tile: Value, planes: Array, panel: Value) -> None:
-        square = target.square(y, tile, tiles, len(algorithm.result))
-        addend = residual and target.square(residual, tile, tiles, 1).corner
-        for column, c in span(k, panel * tiling.panel, tiling.panel, target.channels):
-            square.prefetch(c)
-            values = [planes[column + plane * tiling.panel] for plane in range(algorithm.planes)]
-            values = transform(algorithm.result, values)
-            for at, value in zip(square.places(c), values, strict=True):
-                value = value + bias[c] if bias else value
-                value = value + addend[at] if addend else value
-                square.corner[at] = value.relu() if relu else value
-
-    for index in k.share((tiles + block - 1) // block, split=not by_panels):
-        for row in k.range(0, block):
-            transform_input(index * block + row, inputs.after(row * tiling.source_pitch))
-        for panel in k.share(tiling.panels, split=by_panels):
-            for plane in k.range(0, algorithm.planes):
-                multiply(panel, plane)
-            for row in k.range(0, block):
-                store_output(index * block + row, products.after(row * tiling.target_pitch), panel)
+    """`raw` filters are OIHW weights. Each part is transformed just before its first use."""
+    for block in _blocks(k, t, RESULT, [x, y], scratch, sizes):
+        target = block.grids[1]
+        block.load(DATA, 0, t.chunks)
+        for panel in block.each_panel():
+            for chunk in k.range(0, t.chunks):
+                if raw:
+                    own = filters.after(block.group * t.sources * t.targets * t.taps)
+                    ready = block.filters(panel, chunk)
+                    for _ in k.range(k.integer(1).where(block.is_later), 1):
+                        _transform_filters(k, t, own, ready, panel, chunk, backward)
+                    coming = _weights_after(block, own, panel, chunk, backward)
+                else:
+                    job = block.group * t.panels + panel
+                    ready, coming = filters.after(job * block.stacks[FILTERS].size), ()
+                block.multiply(panel, chunk, ready, chunk > 0 if t.chunks > 1 else None, coming)
+            for row in k.range(0, block.tiles):
+                place = target.locate(block.first + row, target.steps)
+                for column, c in _span(k, panel, t.panel, t.targets):
+                    c += block.group * t.targets
+                    for pixel, value in block.restore(block.arrays[RESULT], row, column):
+                        at = place(*divmod(pixel, target.steps[1]), c)
+                        value = value + bias[c] if bias else value
+                        value = value + residual[at] if residual else value
+                        y[at] = value.relu() if relu else value
 
 
 @kernel
 def weight_gradient(
-    k: Program,
-    x: Array,
-    dy: Array,
-    gradients: Array,
-    inputs: Array,
-    deltas: Array,
-    tiles: Value,
-    block: Value,
-    *,
-    tiling: Tiling,
-    by_panels: bool,
+    k: Program, x: Array, dy: Array, weights: Array, scratch: Array, *sizes: Value, t: Tiling
 ) -> None:
-    """The transformed filters' gradient, as [plane, target channel, source channel].
-
-    Threads that share out the blocks have a copy of it each, and each needs at least one block.
-    """
-    algorithm, source, target = tiling
-    inputs = inputs.after(k.thread * block * tiling.source_pitch)
-    deltas = deltas.after(k.thread * block * tiling.target_pitch)
-    blocks = (tiles + block - 1) // block
-    first_block = 0 if by_panels else k.share_start(blocks)
-    if not by_panels:
-        gradients = gradients.after(k.thread * algorithm.planes * tiling.gradient_pitch)
-
-    def load(first_tile: Value, panel: Value | None = None) -> None:
-        """Transforms a block of x or, given a panel, of dy."""
-        if panel is None:
-            data, grid, matrix, to = x, source, algorithm.data, inputs
-            pitch, first, count = tiling.source_pitch, k.integer(0), tiling.depth
-        else:
-            data, grid, matrix, to = dy, target, transpose(algorithm.result), deltas
-            pitch, first, count = tiling.target_pitch, panel * tiling.panel, tiling.panel
-        for row in k.range(0, block):
-            square = grid.square(data, first_tile + row, tiles, len(matrix[0]))
-            planes, step = _row(to, row, pitch)
-            for column, c in span(k, first, count, grid.channels):
-                for plane, value in enumerate(transform(matrix, square.read(c))):
-                    planes[(column + plane * count) * step] = value
-
-    def multiply(panel: Value, plane: Value, add: Value) -> None:
-        packing, width = per_word(x.dtype), panel_width(source.channels)
-        a = Operand(deltas.after(plane * tiling.panel * packing), 1, tiling.target_pitch)
-        corner = plane * tiling.gradient_pitch + panel * tiling.panel * tiling.depth
-        for left in k.range(0, tiling.depth, width):
-            b = Operand(inputs.after((plane * tiling.depth + left) * packing), tiling.source_pitch)
-            out = Operand(gradients.after(corner + left), tiling.depth)
-            for row, height in k.strips(tiling.panel, strip_height(width)):
-                gemm.microkernel(k, a, b, out, row, (height, width), block // packing, add)
-
-    for index in k.share(blocks, split=not by_panels):
-        load(index * block)
-        for panel in k.share(tiling.panels, split=by_panels):
-            load(index * block, panel)
-            for plane in k.range(0, algorithm.planes):
-                multiply(panel, plane, add=index > first_block)
+    """Each team leaves its own OIHW sum in `weights`."""
+    for block in _blocks(k, t, FILTERS, [x, dy], scratch, sizes):
+        block.load(DATA, 0, t.chunks)
+        for panel in block.each_panel():
+            block.load(RESULT, panel, 1)
+            for chunk in k.range(0, t.chunks):
+                sums = block.filters(panel, chunk)
+                block.multiply(panel, chunk, sums, block.is_later)
+                top = (block.team * t.groups + block.group) * t.targets + panel * t.panel
+                rows = (t.targets - panel * t.panel).at_most(t.panel)
+                for row in k.range(0, k.integer(0).where(block.has_next, rows)):
+                    for column, c in _span(k, chunk, t.chunk, t.sources):
+                        taps = dict(block.restore(sums, row, column))
+                        at = (top + row) * t.sources + c
+                        weights.set_records(at, [taps[it] for it in range(t.taps)])
 
 
 @kernel
-def restore_filters(
-    k: Program, gradients: Array, weights: Array, copies: Value, *, tiling: Tiling
+def add_up(k: Program, terms: Array, total: Array, count: Value, size: Value) -> None:
+    for i in k.share_lanes(size):
+        sums = k.variable()
+        for term in k.range(0, count):
+            sums.value += terms[i + term * size]
+        total[i] = sums.value
+
+
+@kernel
+def transform_filters(
+    k: Program, weights: Array, filters: Array, *, t: Tiling, backward: bool
 ) -> None:
-    """The sum of what `weight_gradient` left -> OIHW."""
-    planes, sources = tiling.algorithm.planes, tiling.source.channels
-    matrix = transpose(tiling.algorithm.filters)
-    for target in k.share(tiling.target.channels):
-        for c in k.lanes(sources):
-            sums = [k.variable() for _ in range(len(matrix) ** 2)]
-            for copy in k.range(0, copies):
-                row = gradients.after(copy * planes * tiling.gradient_pitch + target * tiling.depth)
-                square = [row[c + plane * tiling.gradient_pitch] for plane in range(planes)]
-                for total, value in zip(sums, transform(matrix, square), strict=True):
-                    total.value += value
-            weights.set_records(target * sources + c, [total.value for total in sums])
+    """OIHW -> a stack for each group and panel; `backward` has O as the source."""
+    for job in k.share(t.groups * t.panels):
+        own = weights.after(job // t.panels * t.sources * t.targets * t.taps)
+        to = filters.after(job * t.stacks(RESULT)[FILTERS].size)
+        _transform_filters(k, t, own, to, job % t.panels, k.integer(0), backward)
+
+
+@dataclass
+class _Block:
+    """A thread's work on one group's channels of some tiles."""
+
+    k: Program
+    t: Tiling
+    into: int
+    maps: list[Array]
+    grids: list[Grid]
+    stacks: list[Stack]
+    arrays: list[Array]
+    team: Value
+    first: Value
+    tiles: Value
+    group: Value
+    panels: list[Value]
+    is_later: Value
+    has_next: Value
+
+    def each_panel(self) -> Iterator[Value]:
+        return self.k.range(self.panels[0], self.panels[1])
+
+    def job(self, panel: Value, chunk: Value) -> Value:
+        """How many pairs of a panel and a chunk come before this one."""
+        start, stop = self.panels
+        return (self.group * (stop - start) + panel - start) * self.t.chunks + chunk
+
+    def filters(self, panel: Value, chunk: Value) -> Array:
+        """Room for transformed filters. If no other block needs them, all take the same."""
+        job = self.job(panel, chunk).where(self.is_later | self.has_next)
+        return self.arrays[FILTERS].after(job * self.stacks[FILTERS].size)
+
+    def load(self, part: int, start: Value | int, count: int) -> None:
+        """Transforms some chunks of the source, or panels of the target."""
+        k, t, stack, matrices = self.k, self.t, self.stacks[part], self.t.matrices(part)
+        array, grid = self.maps[part == RESULT], self.grids[part == RESULT]
+        width, channels = (t.chunk, t.sources) if part == DATA else (t.panel, t.targets)
+        shape = [len(it[0]) for it in matrices]
+        # A word of bfloat16 holds two steps of the summed axis: two tiles, or two channels.
+        together = per_word(t.dtype) if self.into == FILTERS else 1
+
+        def read(place: Callable[..., Lanes], c: Lanes, i: int, j: int) -> Value:
+            at = place(i, j, c + self.group * channels)
+            if j >= shape[1] - grid.steps[1]:  # The processor doesn't see the next tile coming.
+                array.prefetch(at.start + together * grid.steps[1] * grid.channels)
+            return array[at]
+
+        for row in k.range(0, (self.tiles + together - 1) // together):
+            places = [grid.locate(self.first + row * together + i, shape) for i in range(together)]
+            for piece in k.range(0, count):
+                to = self.arrays[part].after(piece * stack.size + row * stack.columns)
+                to = to.of(t.dtype) if together == 1 else to
+                for column, c in _span(k, piece + start, width, channels):
+                    rows = [transform(matrices, partial(read, it, c)) for it in places]
+                    _store(to, column, stack.pitch * per_word(to.dtype), rows)
+
+    def restore(self, sums: Array, row: Value, column: Lanes) -> Planes:
+        """Transforms back what `multiply` has summed."""
+        stack, (down, across) = self.stacks[self.into], self.t.matrices(self.into)
+        at, matrices = column + row * stack.columns, (transpose(down), transpose(across))
+        return transform(matrices, lambda i, j: sums[at + (i * len(across) + j) * stack.pitch])
+
+    def multiply(
+        self, panel: Value, chunk: Value, filters: Array, add: Value | None, coming: tuple = ()
+    ) -> None:
+        """All products between a chunk and a panel.
+
+        Transforms would wait for memory and products don't need it. So each strip of a product
+        fetches a little of the next block's maps, and of what else is `coming`.
+        """
+        k, t, into, stacks, packing = self.k, self.t, self.into, self.stacks, per_word(self.t.dtype)
+        arrays = self.arrays[DATA].after(chunk * stacks[DATA].size), filters, self.arrays[RESULT]
+        if into == RESULT:
+            left, right, strides = DATA, FILTERS, (stacks[DATA].columns, 1)
+            rows, depth = self.tiles, k.integer(ceil(min(t.sources, t.chunk) / packing))
+        else:
+            left, right, strides = RESULT, DATA, (1, t.panel)
+            rows, depth = k.integer(t.panel), (self.tiles + packing - 1) // packing
+        width = stacks[into].columns
+        height = strip_height(width)
+        strips, (start, stop) = (rows + height - 1) // height, self.panels
+        share = ((width + strips - 1) // strips).at_most(LANES)
+        turns, jobs = strips * t.products, t.groups * (stop - start) * t.chunks
+        done = self.job(panel, chunk) * turns
+        fetches = [
+            (_fetcher(k, jobs * turns, *grid.ahead(it, self.first, self.tiles)), done)
+            for grid, it in zip(self.grids, self.maps, strict=True)
+        ]
+        fetches += [(_fetcher(k, turns, *coming), k.integer(0))] if coming else []
+
+        def matrices(number: Value) -> tuple[list[Array], Value]:
+            planes, again = _product(t, into, number)
+            return [arrays[it].after(planes[it] * stacks[it].pitch) for it in PARTS], again
+
+        for number in k.range(0, t.products):
+            at, again = matrices(number)
+            after, _ = matrices(number + 1)
+            a = Operand(at[left].of(t.dtype), *strides)
+            b, out = Operand(at[right], width), Operand(at[into], width)
+            adds = again | add if add else again if t.products > stacks[into].planes else None
+            for row, size in _strips(k, rows, height):
+                for fetch, before in fetches:
+                    fetch(before + number * strips + row // height)
+                # Distant operands are not in the cache: each strip fetches its part of the next.
+                upcoming: list[tuple[Array, Value | int]] = [
+                    (after[left].after(row * depth), size),
+                    (after[right].after(row // height * share * depth), share),
+                ]
+                shape = size, width
+                gemm.microkernel(k, a, b, out, row, shape, depth, adds, upcoming * t.distant)
+
+
+def _blocks(
+    k: Program, t: Tiling, into: int, maps: list[Array], scratch: Array, sizes: Sequence[Value]
+) -> Iterator[_Block]:
+    """Teams share out the blocks, and their members the panels. A thread may be several members."""
+    room, size, teams, members, *geometry = sizes
+    grids, stacks = t.grids(*geometry), t.stacks(into)
+    tiles, data = grids[0].tiles, t.chunks * stacks[DATA].size
+    starts = 0, data + stacks[RESULT].size, data
+    for worker in k.share(teams * members):
+        team, member = worker // members, worker % members
+        arrays = [scratch.after(k.thread * room + it) for it in starts]
+        start, stop = ((tiles + size - 1) // size * (team + i) // teams for i in (0, 1))
+        panels = [t.panels * (member + i) // members for i in (0, 1)]
+        for index in k.range(start, stop):
+            for group in k.range(0, t.groups):
+                work = team, index * size, size.at_most(tiles - index * size), group, panels
+                order = index > start, index + 1 < stop
+                yield _Block(k, t, into, maps, grids, stacks, arrays, *work, *order)
+
+
+def _product(t: Tiling, into: int, number: Value) -> tuple[list[Value], Value]:
+    """A product's three planes, and whether an earlier one had its plane `into`."""
+
+    def look_up(index: Value, table: Sequence[int]) -> Value:
+        def choose(other: Value, n: int) -> Value:
+            return index.new(index.match(table[n])).where(index.equals(n), other)
+
+        return reduce(choose, (n for n, it in enumerate(table) if it != n), index)
+
+    def along(axis: Algorithm, index: Value) -> list[Value]:
+        planes = list(zip(*sorted(axis.products, key=lambda it: it[into]), strict=True))
+        repeats = [planes[into][:n].count(it) for n, it in enumerate(planes[into])]
+        return [look_up(index, table) for table in (*planes, repeats)]
+
+    count = len(t.across.products)
+    down, across = along(t.down, number // count), along(t.across, number % count)
+    planes = [down[it] * len(t.across.matrix(it)) + across[it] for it in PARTS]
+    return planes, down[-1] + across[-1] > 0
+
+
+def _strips(k: Program, rows: Value, height: int) -> Iterator[tuple[Value, int]]:
+    """The start and the height of strips that cover `rows`, rounded up to an even number."""
+    start = k.integer(0)
+    for size in (height, 4, 2):
+        stop = start + (rows + 1 - start) // size * size
+        for row in k.range(start, stop, size):
+            yield row, size
+        start = stop
+
+
+def _transform_filters(
+    k: Program, t: Tiling, weights: Array, to: Array, panel: Value, chunk: Value, backward: bool
+) -> None:
+    """From a chunk to a panel. Channels beyond the last repeat it; no result depends on them."""
+    stack, packing, width = t.stacks(RESULT)[FILTERS], per_word(t.dtype), len(t.across.filters[0])
+    down, across = (t.targets, 1) if backward else (1, t.sources)
+
+    def planes(source: Value, targets: list[Value]) -> Planes:
+        source = source.at_most(t.sources - 1) if t.sources % t.chunk else source
+        starts = [(source * down + target * across) * t.taps for target in targets]
+        taps = gemm.columns(weights, starts, t.taps)
+        return transform(t.matrices(FILTERS), lambda i, j: taps[i * width + j])
+
+    for column in k.range(0, t.panel, LANES):
+        targets = [panel * t.panel + column + lane for lane in range(LANES)]
+        targets = [it.at_most(t.targets - 1) for it in targets] if t.targets % t.panel else targets
+        for row in k.range(0, stack.rows):
+            rows = [planes(chunk * t.chunk + row * packing + i, targets) for i in range(packing)]
+            _store(to, Lanes(row * t.panel + column), stack.pitch, rows)
+
+
+def _weights_after(
+    block: _Block, weights: Array, panel: Value, chunk: Value, backward: bool
+) -> tuple:
+    """The part of the weights that the next chunk transforms, as `_fetcher` takes it."""
+    t, size = block.t, block.t.chunk * block.t.panel * block.t.taps
+    after = panel * t.chunks + chunk + 1
+    corner = after // t.chunks * t.panel, after % t.chunks * t.chunk
+    run, pitch = (t.panel, t.targets) if backward else (t.chunk, t.sources)
+    start = weights.after((corner[backward] * pitch + corner[not backward]) * t.taps)
+    return start, block.k.integer(0).where(block.is_later, size), run * t.taps, pitch * t.taps
+
+
+def _fetcher(
+    k: Program, turns: Value, array: Array, size: Value, run: int = 1, pitch: int = 1
+) -> Callable[[Value], None]:
+    """Prefetches `size` numbers over so many turns. They lie in runs that are `pitch` apart."""
+    line = LANES * per_word(array.dtype)
+    each = (size // (turns * line) + 1) * line
+
+    def fetch(turn: Value) -> None:
+        for i in k.range(turn * each, (turn + 1) * each, line):
+            array.prefetch(i // run * pitch + i % run)
+
+    return fetch
+
+
+def _store(array: Array, at: Lanes, pitch: int, rows: list[Planes]) -> None:
+    """One row in each plane, or two rows as interleaved bfloat16."""
+    for (plane, value), *other in zip(*rows, strict=True):
+        array[at + plane * pitch] = value.beside(other[0][1]) if other else value
+
+
+def _span(k: Program, index: Value, width: int, channels: int) -> Iterator[tuple[Lanes, Lanes]]:
+    """A panel's or a chunk's channels: their place in it, and in a map that may end early."""
+    for start in k.range(0, width, LANES):
+        c = Lanes(index * width + start)
+        yield Lanes(start), c.below(channels) if channels % width else c
