@@ -16,7 +16,7 @@ from ppcomo.onednn.kernels.toom_cook import Algorithm
 from ppcomo.onednn.kernels.values import LANES
 from ppcomo.onednn.library import Arg, MemoryDesc, Primitive, dims, engine, matmul, reorder, threads
 
-_DIRECT, _CHANNEL_BLOCK = 1, 16
+_DIRECT = 1
 
 TILES = 2, 4, 5
 """Each size needs kernels of its own, so there are few."""
@@ -76,13 +76,6 @@ class Convolution:
         return dx
 
     def weight_gradient(self, x: Buffer, dy: Buffer, out: Buffer) -> None:
-        unpadded = not any(self.padding + (self.padding_after or ()))
-        skips = self.weight_shape[2:] == (1, 1) and unpadded and self.stride != (1, 1)
-        if skips and self.dtype == "float32" and self.input_shape[-1] % _CHANNEL_BLOCK:
-            # Left to drop the skipped pixels itself, oneDNN 3.6 overruns its scratch memory.
-            x = Buffer.of_array(np.asarray(x)[:, :: self.stride[0], :: self.stride[1]])
-            replace(self, input_shape=x.shape, stride=(1, 1)).weight_gradient(x, dy, out)
-            return
         primitive = _primitive(self, Arg.DIFF_WEIGHTS)
         packed = primitive.allocate(Arg.DIFF_WEIGHTS)
         primitive(x, dy, packed)
@@ -98,6 +91,15 @@ class Convolution:
         filters, *rest = self.weight_shape
         grouped = (self.groups, filters // self.groups, *rest)
         return MemoryDesc.dense(grouped if self.groups > 1 else self.weight_shape)
+
+    @property
+    def _windows(self) -> windows.Windows:
+        kernel = self.weight_shape[2:]
+        return windows.Windows(self.input_shape[3], kernel, self.stride, self.padding)
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return *self.input_shape[1:3], *self.output_shape[:3]
 
 
 @library.cached
@@ -149,7 +151,7 @@ class Im2col(Convolution):
         if self._is_pointwise:
             return replace(patches, shape=self.input_shape)
         dx = Buffer.empty(self.input_shape)
-        windows.col2im(patches, dx, dx.shape[0], w=self._windows)
+        windows.col2im(patches, dx, *self._sizes, w=self._windows)
         return self._cast(dx)
 
     def weight_gradient(self, x: Buffer, dy: Buffer, out: Buffer) -> None:
@@ -161,7 +163,7 @@ class Im2col(Convolution):
         if self._is_pointwise:
             return x
         patches = Buffer.empty(self._matrices[0].shape, self.dtype)
-        windows.im2col(x, patches, x.shape[0], w=self._windows)
+        windows.im2col(x, patches, *self._sizes, w=self._windows)
         return patches
 
     def _cast(self, source: Buffer) -> Buffer:
@@ -182,12 +184,6 @@ class Im2col(Convolution):
         rows, depth = prod(pixels), prod(self.weight_shape[1:])
         shapes = (rows, depth), (filters, depth), (rows, filters)
         return [MemoryDesc.dense(shape, self.dtype) for shape in shapes]
-
-    @property
-    def _windows(self) -> windows.Windows:
-        sizes = self.input_shape[1:3], self.weight_shape[2:], self.stride, self.padding
-        down, across = map(windows.Axis, *sizes)
-        return windows.Windows(down, across, self.input_shape[-1])
 
 
 @dataclass(frozen=True)
@@ -353,9 +349,8 @@ class Widened(Convolution):
     def _input(self, x: Buffer) -> Buffer:
         if self.groups > 1:
             return x
-        y, (_, *size, channels) = Buffer.empty(self.inner.input_shape, x.dtype), x.shape
-        constants = {"channels": channels, "steps": self.stride, "padding": self.padding}
-        widening.space_to_depth(x, y, *size, *y.shape[:3], **constants)
+        y = Buffer.empty(self.inner.input_shape, x.dtype)
+        widening.space_to_depth(x, y, *x.shape[1:3], *y.shape[:3], w=self._windows)
         return y
 
     def _weight(self, weight: Buffer) -> Buffer:

@@ -28,11 +28,12 @@ def convolve(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
 def method_for(conv: Convolution) -> Any:
     filters, depth, *kernel = conv.weight_shape
     sizes = zip(conv.padding, kernel, strict=True)
-    if kernel == [1, 1] and conv.groups == 1 and not any(conv.padding + (conv.padding_after or ())):
+    is_pointwise = kernel == [1, 1] and not any(conv.padding + (conv.padding_after or ()))
+    if is_pointwise and conv.stride != (1, 1):
+        return _subsampled
+    if is_pointwise and conv.groups == 1:
         if conv.input_shape[1:3] == (1, 1):
             return lambda tape, x, weight, _: multiply(tape, x, weight, filters, transposed=True)
-        if conv.stride != (1, 1):
-            return _subsampled
         on_matrix_units = conv.dtype == "bfloat16" and has(Isa.AMX)
         if filters * depth <= MOST_POINTWISE_WEIGHTS and not on_matrix_units:
             return _pointwise

@@ -176,6 +176,9 @@ CONVOLUTIONS = {
     "dilated depthwise": lambda c: nn.Conv2D(c, c, 3, padding=2, dilation=2, groups=c),
     "pointwise": lambda c: nn.Conv2D(c, 131, 1),
     "strided pointwise": lambda c: nn.Conv2D(c, 21, 1, [2, 3]),
+    "strided pointwise groups": lambda c: nn.Sequential(
+        nn.Conv2D(c, 6, 1), nn.Conv2D(6, 8, 1, 2, groups=2)
+    ),
     "padded pointwise": lambda c: nn.Conv2D(c, 8, 1, padding=1),
     "5 x 5": lambda c: nn.Conv2D(c, 16, 5, padding=2),
     "same": lambda c: nn.Conv2D(c, 16, 4, 2, "SAME"),

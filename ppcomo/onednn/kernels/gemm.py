@@ -5,7 +5,6 @@ the processor multiplies them. Strides count words.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
@@ -28,11 +27,6 @@ def panel_width(channels: int) -> int:
     """How many columns to multiply at a time: as many as the registers hold, in equal panels."""
     vectors, most = ceil(channels / LANES), 4 if has(Isa.AVX512) else 1
     return LANES * ceil(vectors / ceil(vectors / most))
-
-
-def padded(channels: int) -> int:
-    """`channels`, rounded up to whole panels."""
-    return ceil(channels / panel_width(channels)) * panel_width(channels)
 
 
 def strip_height(columns: int) -> int:
@@ -74,7 +68,7 @@ def microkernel(
     Meanwhile it prefetches each `upcoming` array, by so many numbers at each step.
     """
     rows, starts = range(shape[0]), range(0, shape[1], LANES)
-    left, right = (replace(it.array, dtype="float32") for it in (a, b))
+    left, right = (it.array.of("float32") for it in (a, b))
     left = left.after(row * a.row_stride)
     sums = {(i, j): k.variable() for i in rows for j in starts}
     strip = out.array.after(row * out.row_stride)

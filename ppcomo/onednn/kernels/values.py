@@ -161,9 +161,6 @@ class Value:
         bits = builder.xor(bits, builder.lshr(bits, words([15] * LANES)))
         return self.new(builder.bitcast(bits, VECTOR))
 
-    def relu(self) -> Value:
-        return self.at_least(0)
-
 
 @dataclass(frozen=True)
 class Lanes:

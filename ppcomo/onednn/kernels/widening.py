@@ -2,17 +2,14 @@
 
 from ppcomo.onednn.kernels import values
 from ppcomo.onednn.kernels.jit import Program, kernel
-from ppcomo.onednn.kernels.tiling import Grid
 from ppcomo.onednn.kernels.values import INT32, LANES, MASK, VECTOR, WORDS, Array, Lanes, Value
+from ppcomo.onednn.kernels.windows import Windows
 
 
 @kernel
-def space_to_depth(
-    k: Program, x: Array, y: Array, *sizes: Value, channels: int, steps: tuple, padding: tuple
-) -> None:
+def space_to_depth(k: Program, x: Array, y: Array, *sizes: Value, w: Windows) -> None:
     """Each rectangle of pixels becomes one pixel, with all their channels."""
-    height, width, batch, down, across = sizes
-    grid = Grid(height, width, channels, down, across, batch * down * across, steps, padding)
+    grid, channels, steps = w.grid(sizes), w.channels, w.stride
     depth = steps[0] * steps[1] * channels
     for tile in k.share(grid.tiles):
         place = grid.locate(tile, steps)

@@ -67,7 +67,7 @@ def convolve(
                         at = place(*divmod(pixel, target.steps[1]), c)
                         value = value + bias[c] if bias else value
                         value = value + residual[at] if residual else value
-                        y[at] = value.relu() if relu else value
+                        y[at] = value.at_least(0) if relu else value
 
 
 @kernel
