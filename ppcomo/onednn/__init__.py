@@ -1,4 +1,4 @@
-"""Fast CPU kernels for the layers of `ppcomo.arch`, over the same parameters.
+"""Fast CPU kernels for any Paddle network, over the same parameters.
 
 docs/cpu-kernels.md has the map of this package.
 """

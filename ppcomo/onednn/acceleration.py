@@ -41,8 +41,7 @@ def use_threads(count: int) -> None:
 
 def _twin(model: nn.Layer, dtype: str) -> nn.Layer:
     own: Any = getattr(type(model), "_stock_class", type(model))
-    stock = _sharing(model, own)
-    network = onednn.TunedNetwork(stock, dtype)
+    network = onednn.TunedNetwork(_sharing(model, own), dtype)
 
     class Accelerated(own):
         _stock_class = own
@@ -51,10 +50,12 @@ def _twin(model: nn.Layer, dtype: str) -> nn.Layer:
             return network.run(lambda _: own.__call__(self, *inputs, **options))
 
         def __deepcopy__(self, memo: dict) -> nn.Layer:
-            return _twin(copy.deepcopy(stock, memo), dtype)
+            """Through `model` itself, which its hooks may refer to."""
+            copied = copy.deepcopy(model, memo)
+            return memo[id(self)] if id(self) in memo else _twin(copied, dtype)
 
         def __reduce_ex__(self, _protocol: Any) -> tuple:
-            return accelerate, (stock, dtype)
+            return accelerate, (model, dtype)
 
     Accelerated.__name__, Accelerated.__qualname__ = own.__name__, own.__qualname__
     return _sharing(model, Accelerated)

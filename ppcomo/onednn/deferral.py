@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -28,9 +28,17 @@ _HEAVY = {"conv2d", "depthwise_conv2d", "batch_norm", "pool2d", "linear"}
 _READ_ONLY_THE_SHAPE = {"shape", "shape64", "full_like", "empty_like"}
 _WRITE = {"_setitem_dygraph", "get_tensor", "set_tensor", "data", "PyLayer", "run_backward"}
 """These may change any tensor, like those whose names end in an underscore."""
+_VIEW = {"_getitem_dygraph", "detach", "reshape", "flatten", "squeeze", "unsqueeze", "transpose"}
+"""In Paddle, the result of these may lie in the memory of their first operand."""
 
 Run = Callable[[Graph, list[Tensor]], None]
 """Fills a tensor for each of a graph's outputs."""
+
+
+class _View(NamedTuple):
+    tensor: weakref.ref
+    ways: list[tuple[weakref.ref, list]]
+    """Each tensor that it is a view of, the earliest first, with the calls that lead from there."""
 
 
 class Deferral(Recorder):
@@ -40,6 +48,8 @@ class Deferral(Recorder):
         self._run, self._report = run, report
         self._pending: dict[int, weakref.ref] = {}
         """The tensors without memory that anyone still holds, by their nodes."""
+        self._views: dict[int, _View] = {}
+        """Those of `_VIEW` that were put off, by their `id`."""
 
     def listen(self, name: str, function: Callable, arguments: tuple, options: dict) -> Any:
         if not paddle.in_dynamic_mode():  # `to_static` is building a program.
@@ -58,11 +68,15 @@ class Deferral(Recorder):
             return function(paddle.empty(arguments[0].shape, "float32"), *arguments[1:], **options)
         if waits or name in _HEAVY or "conv" in name:
             try:
-                return self._put_off(name, arguments, options)
+                result = self._put_off(name, arguments, options)
             except Unsupported as why:
                 self.flush()
                 self._report(f"{name.strip('_')}: {why}", _is_costly(name, arguments, options))
-        elif name in _WRITE or name[-1] == "_" != name[-2] or any(map(self._is_statistic, met)):
+            else:
+                if name in _VIEW and arguments:
+                    self._note_view(result, function, arguments, options)
+                return result
+        elif _writes(name, options) or any(map(self._is_statistic, met)):
             self.flush()
         return function(*arguments, **options)
 
@@ -91,6 +105,27 @@ class Deferral(Recorder):
             self._run(part, outputs)
             for tensor, flag in zip(outputs, flags, strict=True):
                 tensor.stop_gradient = flag
+        self._join_views()
+
+    def _note_view(self, view: Tensor, function: Callable, arguments: tuple, options: dict) -> None:
+        base, *rest = arguments
+        ways: list[tuple[weakref.ref, list]] = [(weakref.ref(base), [])]
+        if (earlier := self._views.get(id(base))) and earlier.tensor() is base:
+            ways = earlier.ways + ways
+        step = function, rest, options
+        self._views[id(view)] = _View(weakref.ref(view), [(a, [*b, step]) for a, b in ways])
+
+    def _join_views(self) -> None:
+        """The kernels gave each view its own memory, but a write has to reach its base too."""
+        for tensor, ways in self._views.values():
+            held = ((base, steps) for it, steps in ways if (base := it()) is not None)
+            if (view := tensor()) is not None and (way := next(held, None)):
+                shared = way[0].detach()
+                for function, rest, options in way[1]:
+                    shared = function(shared, *rest, **options)
+                view.ppcomo_memory = view.detach()  # A backward pass may still read it.
+                shared._share_underline_tensor_to(view)
+        self._views.clear()
 
     def _is_statistic(self, position: int) -> bool:
         """Whether a batch norm that has been put off may still update it."""
@@ -119,6 +154,10 @@ class Deferral(Recorder):
 
         positions[key], pending[position] = position, weakref.ref(tensor, forget)
         return tensor
+
+
+def _writes(name: str, options: dict) -> bool:
+    return name in _WRITE or name[-1] == "_" != name[-2] or options.get("out") is not None
 
 
 def _is_costly(name: str, arguments: tuple, options: dict) -> bool:

@@ -70,6 +70,11 @@ def _sigmoid(x: Formula) -> Formula:
     return 1 / (1 + (0 - x).exp())
 
 
+def _tanh(x: Formula) -> Formula:
+    """Near 0 the difference would cancel, so its series stands in."""
+    return (x - x * x * x * (1 / 3)).where(x.abs() < 0.05, 2 * _sigmoid(2 * x) - 1)
+
+
 def _swish_derivative(dy: Formula, _y: Formula, x: Formula) -> list[Formula]:
     gate = _sigmoid(x)
     return [dy * gate * (1 + x * (1 - gate))]
@@ -116,7 +121,7 @@ _RULES: dict[str, tuple[Callable[..., Formula], Callable[..., Any]]] = {
     ),
     "sigmoid": (_sigmoid, lambda dy, y, x: [dy * y * (1 - y)]),
     "swish": (lambda x: x * _sigmoid(x), _swish_derivative),
-    "tanh": (lambda x: 2 * _sigmoid(2 * x) - 1, lambda dy, y, x: [dy * (1 - y * y)]),
+    "tanh": (_tanh, lambda dy, y, x: [dy * (1 - y * y)]),
     "gelu": (lambda x: x * _normal(x)[0], _gelu_derivative),
     "exp": (Formula.exp, lambda dy, y, x: [dy * y]),
     "log": (Formula.log, lambda dy, y, x: [dy / x]),

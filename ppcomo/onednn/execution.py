@@ -113,9 +113,13 @@ class _Backward:
     def __init__(self, graph: Graph, plan: Plan, arena: Buffer, memory: dict[Slot, Buffer]) -> None:
         self._graph, self._plan, self._arena = Graph(graph.nodes), plan, arena
         self._memory = {slot: it for slot, it in memory.items() if slot in plan.backward.outside}
+        tensors = (it.owner for it in self._memory.values() if isinstance(it.owner, Tensor))
+        self._versions = [(it, it.inplace_version) for it in tensors]
 
     def __call__(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         graph, plan, memory, reached = self._graph, self._plan, self._memory, set()
+        if any(it.inplace_version != version for it, version in self._versions):
+            raise RuntimeError("a tensor that the backward pass reads has been changed in place")
         for (position, slot), gradient in zip(
             plan.output_gradients.items(), gradients, strict=True
         ):
@@ -127,6 +131,7 @@ class _Backward:
         results = {it: _new(graph, it, slot, memory) for it, slot in plan.input_gradients.items()}
         plan.backward.run(self._arena, memory)
         memory.clear()
+        self._versions.clear()
         self.release()
         if len(reached) == len(gradients):
             return tuple(results.values())

@@ -223,6 +223,86 @@ def test_an_operand_that_is_changed_in_place_afterwards():
     same_as_stock(script)
 
 
+def write_to_the_base(y):
+    view = y[:, :4]
+    y.scale_(2.0)
+    return paddle.concat([view, view], 1).detach()
+
+
+def write_after_a_flush(y):
+    view = y.flatten(1)
+    float(y.sum())
+    view[:, :50] = 0
+
+
+WRITES = {
+    "slice": lambda y: y[:, :2].scale_(0.0).sum(),
+    "view of a view": lambda y: y[:, 2:].transpose([0, 1, 3, 2])[:, :, 1:].scale_(3.0).sum(),
+    "detach": lambda y: y.detach().scale_(2.0),
+    "base": write_to_the_base,
+    "after a flush": write_after_a_flush,
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_view_shares_writes_with_its_base(name):
+    def hook(_layer, _inputs, y):
+        extra = WRITES[name](y := y * 1)
+        return y if extra is None else y + 0.01 * extra
+
+    def script(model):
+        model.stem.register_forward_post_hook(hook)
+        yield from steps(model)
+
+    same_as_stock(script)
+
+
+@needs_paddle_3
+def test_an_operand_that_is_changed_through_out():
+    def script(model):
+        def hook(_layer, _inputs, y):
+            result = y + shift
+            paddle.add(shift, shift, out=shift)
+            return result
+
+        shift = paddle.ones([1, 8, 1, 1])
+        model.stem.register_forward_post_hook(hook)
+        yield from steps(model)
+
+    same_as_stock(script)
+
+
+def test_a_write_to_what_the_backward_pass_reads_is_refused():
+    total = loss(accelerate(model := Net())(batch()))
+    with paddle.no_grad():
+        model.fc.weight.scale_(2.0)
+    with pytest.raises((OSError, RuntimeError), match="changed in place"):
+        total.backward()
+
+
+class Hooked(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_forward_post_hook(self.scaled)
+        self.gain = 2
+
+    def scaled(self, _layer, _inputs, outputs):
+        return outputs["logits"] * self.gain
+
+    def unchanged(self, layer, _inputs, _outputs):
+        assert layer is self
+
+
+def test_a_copys_hooks_belong_to_the_copy():
+    fast = accelerate(Hooked())
+    fast.eval()
+    pickled = [pickle.loads(pickle.dumps(fast))] if paddle.__version__ > "3" else []
+    fast.register_forward_post_hook(fast.unchanged)
+    for copied in (copy.deepcopy(fast), *pickled):
+        copied.gain = 6
+        np.testing.assert_allclose(copied(batch()), 3 * fast(batch()), atol=1e-5)
+
+
 def test_stop_gradient_set_by_hand():
     def script(model):
         model.stem.register_forward_post_hook(lambda _, x, y: setattr(y, "stop_gradient", True))

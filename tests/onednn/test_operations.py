@@ -144,6 +144,12 @@ def test_an_activation_at_its_corners_and_far_out(name):
     assert np.isnan(tuned[0][~known]).all()
 
 
+def test_tanh_keeps_the_digits_of_small_numbers():
+    numbers = np.geomspace(1e-30, 20, 3000) * np.resize([1, -1], 3000)
+    (found, _), _ = unary(paddle.tanh, numbers)
+    np.testing.assert_allclose(found, np.tanh(numbers), rtol=5e-6)
+
+
 CORNERS = {
     "clip": lambda x: x.clip(-1, 2),
     "clip from below": lambda x: x.clip(min=0),
