@@ -1,7 +1,7 @@
 """A tiny network in each engine, and five batches to train it on."""
 
 import numpy as np
-from helpers import TINY
+from helpers import ROOT, TINY
 
 from ppcomo.backends import create_backend
 from ppcomo.config import load_config
@@ -12,6 +12,9 @@ ENGINES = {
     "stock": "Global.tuned_kernels=false",
     "torch": "Global.backend=torch",
 }
+PARTS = ROOT / "tests/own_parts.py"
+SMOOTH = "Arch.activation=Smooth", "Arch.combine=SoftMaximum"
+"""Of `PARTS`. Rounding can flip a ReLU or a maximum, and the frameworks' steps then drift apart."""
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.standard_normal((5, 16, 3, 16, 16), np.float32)
 TARGETS = RANDOM.dirichlet(np.ones(3), (5, 16)).astype(np.float32) / 16

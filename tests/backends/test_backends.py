@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from helpers import assert_same_arrays
-from stepping import ENGINES, IMAGES, TARGETS, network_of, start, weights_after
+from stepping import ENGINES, IMAGES, PARTS, SMOOTH, TARGETS, network_of, start, weights_after
 
 from ppcomo import arch, onednn, torch_arch
 from ppcomo.blueprints.parts import Como, Conv, Head
+from ppcomo.utils.user_code import import_file
 
 OPTIMIZERS = [
     ["Optimizer.name=Momentum"],
@@ -18,8 +19,9 @@ OPTIMIZERS = [
 ]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=" ".join)
+@pytest.mark.parametrize("optimizer", [*OPTIMIZERS[:-1], [*OPTIMIZERS[-1], *SMOOTH]], ids=" ".join)
 def test_five_steps_agree(optimizer):
+    import_file(PARTS)  # With AdamW, a ReLU's input comes within 1e-6 of 0 in the fourth step.
     initial = start().snapshot()[0]
     results = {
         name: weights_after(start(engine, *optimizer, weights=initial))

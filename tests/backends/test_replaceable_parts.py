@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 import pytest
 import torch
-from helpers import ROOT, TINY, assert_same_arrays, read_metrics
-from stepping import ENGINES, IMAGES, TARGETS, start, weights_after
+from helpers import TINY, assert_same_arrays, read_metrics
+from stepping import ENGINES, IMAGES, PARTS, SMOOTH, TARGETS, start, weights_after
 from torch.nn import functional as F
 
 import ppcomo
@@ -26,11 +26,8 @@ from ppcomo.optimizer.sgd import Momentum
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.user_code import import_file
 
-PARTS = ROOT / "tests/own_parts.py"
 NETWORK = {"Arch.activation": "{name: Leaky, slope: 0.2}", "Arch.combine": "SoftMaximum"}
 ALL = NETWORK | {"Loss.Train": "[FocalLoss]", "Optimizer.name": "LiteralAdamW"}
-SMOOTH = "Arch.activation=Smooth", "Arch.combine=SoftMaximum"
-"""Rounding can flip a ReLU or a maximum, and the frameworks' steps then drift apart."""
 each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 
 
