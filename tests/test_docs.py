@@ -3,6 +3,7 @@ import re
 import pytest
 from helpers import ROOT
 
+from ppcomo import onednn
 from ppcomo.config import schema
 from ppcomo.utils.settings import Settings
 
@@ -54,6 +55,25 @@ def test_the_reference_gives_the_real_defaults():
     assert {key: parse_yaml(text, key) for key, text in documented.items()} == {
         key: defaults[key] for key in documented
     }
+
+
+def examples(page):
+    return re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"))
+
+
+def test_the_examples_of_the_kernels_learn(capsys, caplog):
+    if reason := onednn.unavailable_reason():
+        pytest.skip(reason)
+    for code in examples("cpu-kernels.md"):
+        exec(code, {})
+        first, *_, last = map(float, capsys.readouterr().out.split())
+        assert last < first
+    assert not caplog.messages
+
+
+def test_the_example_of_the_graph_prints_it(capsys):
+    exec(*examples("architecture.md"), {})
+    assert "= relu(" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
