@@ -174,7 +174,8 @@ def _strips(
     k: Program, stage: Stage, start: Value, stop: Value, width: Value, by_image: bool
 ) -> Iterator[tuple[Value, Value, Value]]:
     """A few rows at a time, so that each channel's factors and sums stay in registers."""
-    height, pixels = (k.integer(1024) // width).at_least(8), stage.pixels
+    # In a narrow map a strip would grow so tall that its float32 sums lose digits.
+    height, pixels = (k.integer(1024) // width.at_least(LANES)).at_least(8), stage.pixels
     images = k.range(start // pixels, (stop + pixels - 1) // pixels) if by_image else [start]
     for image in images:
         if by_image:
