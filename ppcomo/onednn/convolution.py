@@ -237,22 +237,22 @@ class _Pass:
         data, filters, results = (len(down.matrix(it)) * len(across.matrix(it)) for it in PARTS)
         packing, depth = per_word(conv.dtype), LANES * ceil(sources / LANES)
         words = filters * sources * targets // packing
-        distant, huge = words > 2**19, words > 2**22
+        distant, huge = words > 2**19, words > 5 * 2**19
 
-        few = 4800 // (data + results) // 2 * 2
-        cached = distant and tiles <= few
+        few = 9216 // (data + results) // 2 * 2
+        cached = distant and (huge or tiles <= few)
         if into == FILTERS:  # Each block reads and writes the whole gradient.
             chunk, capacity = (
                 _width(sources),
                 packing * (48 if words < 2**20 else 128 if huge else 80),
             )
-        elif cached:  # One block, for which transformed filters need never leave the cache.
+        elif cached:  # Each block transforms all the filters, which so never leave the cache.
             chunk, capacity = _width(sources, 4 * LANES * packing), few
         else:  # Each block reads all the filters. These hold whole strips of any height.
             chunk, capacity = depth, 48 if distant else 24
         channels = conv.groups, sources, targets, chunk, _width(targets)
         self.t = t = Tiling(down, across, conv.dtype, *channels, capacity, distant)
-        self.raw = into == FILTERS or cached or huge
+        self.raw = into == FILTERS or cached
 
         # Sharing panels has every member transform every input, which many channels repay.
         short = cached or tiles < threads * capacity
@@ -262,7 +262,7 @@ class _Pass:
         self.teams = teams = min(teams, ceil(tiles / block))
         members, kept = min(threads // teams, t.panels), int(self.raw)
         busy = teams * members
-        if self.raw and tiles > teams * block:  # More members keep fewer filters at a time.
+        if into == FILTERS and tiles > teams * block:  # More members keep fewer filters at a time.
             members *= ceil(targets / members / (512 * data / t.products))
             kept = t.groups * ceil(t.panels / members) * t.chunks
         chunk_size, self.stack_size, panel_size = (it.size for it in t.stacks(into))
@@ -272,9 +272,10 @@ class _Pass:
         # In float32 products. Transforming a number takes as long as 12 to 20.
         pairs = t.chunks * chunk * t.panels * t.panel
         each = t.products * pairs / packing + 14 * (data * depth + results * t.panels * t.panel)
-        fixed = filters * pairs * (20 if distant and into == RESULT and not cached else 12)
+        fixed = filters * pairs * (20 if distant and not self.raw else 12)
+        fixed *= ceil(tiles / block) if cached and into == RESULT else 1
         # The kernels of larger tiles are a little less efficient, and round worse.
-        penalty = (down.growth * across.growth) ** 0.15 * max(1, threads / 2 / busy)
+        penalty = (down.growth * across.growth) ** 0.12 * max(1, threads / 2 / busy)
         self.cost = conv.groups * (tiles * each + fixed) * penalty
 
     def pack(self, weight: Buffer) -> Buffer:

@@ -17,7 +17,7 @@ from ppcomo.onednn.schedule import IfRead
 from ppcomo.onednn.tape import Map, Tape
 
 LARGEST_DEPTHWISE, MOST_DEPTHWISE_COPIES = 7, 4
-MOST_POINTWISE_WEIGHTS = 2**18
+MOST_POINTWISE_WEIGHTS = 2**19
 """With more, each block of pixels would fetch them from far away, and oneDNN is faster."""
 
 
@@ -59,7 +59,8 @@ def on_stored_maps(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
 def _pointwise(tape: Tape, x: Map, weight: Map, conv: Convolution) -> Map:
     filters, channels = conv.weight_shape[:2]
     weights, dtype = dense(weight.data), conv.dtype
-    block = pointwise.ROWS * min(max(ceil(2**11 / (filters + channels) / pointwise.ROWS), 2), 8)
+    least = 2 if filters * channels < 2**18 else 4  # Each block reads all the weights.
+    block = pointwise.ROWS * min(max(ceil(2**11 / (filters + channels) / pointwise.ROWS), least), 8)
 
     def prepare(product: pointwise.Product, transposed: bool) -> tuple[Buffer, Buffer]:
         packed = Buffer.empty((product.packed_size,))

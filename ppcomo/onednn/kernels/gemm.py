@@ -72,12 +72,12 @@ def microkernel(
     left = left.after(row * a.row_stride)
     sums = {(i, j): k.variable() for i in rows for j in starts}
     strip = out.array.after(row * out.row_stride)
-    if add:
-        for i, j in sums:
-            strip.prefetch(k.integer(i * out.row_stride + j))
     for step in k.range(0, depth):
         for array, stride in upcoming:
             array.prefetch(step * stride)
+        if add:  # A line at a time: asking for a whole strip at once stalls the products.
+            down, across = step // len(starts) + 2 * len(rows), step % len(starts) * LANES
+            strip.prefetch(down * out.row_stride + across)
         vectors = {j: right[Lanes(step * b.row_stride + j)] for j in starts}
         for i in rows:
             factor = left.after(step * a.column_stride).broadcast(k.integer(i * a.row_stride))

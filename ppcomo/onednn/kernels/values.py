@@ -136,8 +136,9 @@ class Value:
     def beside(self, other: Value) -> Value:
         """Each lane holds this value and then `other`, both rounded to bfloat16."""
         builder, order = self.builder, [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
-        halves = (builder.fptrunc(it.ir, vector_of(BFLOAT)) for it in (self, other))
-        pairs = builder.shuffle_vector(*halves, ir.VectorType(INT32, 2 * LANES)(order))
+        name, kind = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(BFLOAT, 2 * LANES)
+        halves = intrinsic(builder, name, kind, other.ir, self.ir)
+        pairs = builder.shuffle_vector(halves, halves, ir.VectorType(INT32, 2 * LANES)(order))
         return self.new(builder.bitcast(pairs, VECTOR))
 
     def within(self, stop: Value | int) -> Value:

@@ -43,7 +43,7 @@ def convolve(
     backward: bool,
     relu: bool,
 ) -> None:
-    """`raw` filters are OIHW weights. Each part is transformed just before its first use."""
+    """`raw` filters are OIHW weights. Each block transforms each part just before its use."""
     for block in _blocks(k, t, RESULT, [x, y], scratch, sizes):
         target = block.grids[1]
         block.load(DATA, 0, t.chunks)
@@ -51,9 +51,8 @@ def convolve(
             for chunk in k.range(0, t.chunks):
                 if raw:
                     own = filters.after(block.group * t.sources * t.targets * t.taps)
-                    ready = block.filters(panel, chunk)
-                    for _ in k.range(k.integer(1).where(block.is_later), 1):
-                        _transform_filters(k, t, own, ready, panel, chunk, backward)
+                    ready = block.arrays[FILTERS]
+                    _transform_filters(k, t, own, ready, panel, chunk, backward)
                     coming = _weights_after(block, own, panel, chunk, backward)
                 else:
                     job = block.group * t.panels + panel
@@ -80,7 +79,7 @@ def weight_gradient(
         for panel in block.each_panel():
             block.load(RESULT, panel, 1)
             for chunk in k.range(0, t.chunks):
-                sums = block.filters(panel, chunk)
+                sums = block.sums(panel, chunk)
                 block.multiply(panel, chunk, sums, block.is_later)
                 top = (block.team * t.groups + block.group) * t.targets + panel * t.panel
                 rows = (t.targets - panel * t.panel).at_most(t.panel)
@@ -138,8 +137,8 @@ class _Block:
         start, stop = self.panels
         return (self.group * (stop - start) + panel - start) * self.t.chunks + chunk
 
-    def filters(self, panel: Value, chunk: Value) -> Array:
-        """Room for transformed filters. If no other block needs them, all take the same."""
+    def sums(self, panel: Value, chunk: Value) -> Array:
+        """Room for the transformed gradient. If no other block adds to it, all take the same."""
         job = self.job(panel, chunk).where(self.is_later | self.has_next)
         return self.arrays[FILTERS].after(job * self.stacks[FILTERS].size)
 
@@ -303,7 +302,7 @@ def _weights_after(
     corner = after // t.chunks * t.panel, after % t.chunks * t.chunk
     run, pitch = (t.panel, t.targets) if backward else (t.chunk, t.sources)
     start = weights.after((corner[backward] * pitch + corner[not backward]) * t.taps)
-    return start, block.k.integer(0).where(block.is_later, size), run * t.taps, pitch * t.taps
+    return start, block.k.integer(size), run * t.taps, pitch * t.taps
 
 
 def _fetcher(
