@@ -8,6 +8,7 @@ SUITES = {
     "input": "ppcomo.benchmark.input:input_pipeline",
     "paddleclas": "ppcomo.benchmark.backbones:paddleclas",
     "serving": "ppcomo.benchmark.serving:serving",
+    "shapes": "ppcomo.benchmark.backbones:shapes",
     "startup": "ppcomo.benchmark.commands:startup",
     "training": "ppcomo.benchmark.networks:training",
 }

@@ -4,7 +4,10 @@ import importlib
 import os
 import pickle
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,6 +25,7 @@ from ppcomo.utils.errors import UserError
 from ppcomo.utils.tables import markdown_table
 
 MODELS = ("PPLCNet_x1_0", "MobileNetV3_large_x1_0", "ResNet18_vd", "ResNet50_vd", "PPHGNet_tiny")
+SHAPES = 1, 100, 200
 STEPS = 32
 """In an epoch of PaddleClas's engine, as in its quick start."""
 IMAGENET_RECIPE = (
@@ -40,6 +44,31 @@ def accelerate(options: BenchmarkOptions) -> str:
     return compare(options, loops, (MODELS, 224, 32), lambda it: _write_graph(it, _build(it)))
 
 
+def shapes(options: BenchmarkOptions) -> str:
+    """`ppcomo.accelerate` on images of changing sizes: peak memory"""
+    options.check_peers(["torch"])
+    rows, brief = [], replace(options, rounds=1, seconds=0)
+    for (model, size), batch in product(options.networks(MODELS[:3], 224), options.batches or [8]):
+        row: list[Any] = [model, size, batch]
+        for loop, count in product((plain_script, pytorch), SHAPES):
+            with TemporaryDirectory() as folder:
+                case = Case(model, "fp32", size, batch, options, folder, shapes=count)
+                _write_graph(case, _build(case))
+                [result] = interleave_processes(
+                    {"": partial(_every_shape, loop, case)}, brief
+                ).values()
+            row.append(f"{result.peak_bytes / 1e9:.2f} GB")
+        rows.append(row)
+    titles = (f"{name}, {count} shapes" for name, count in product(("ppcomo", "PyTorch"), SHAPES))
+    return markdown_table(["model", "pixels", "batch", *titles], rows)
+
+
+def _every_shape(loop: Callable, case: Case, after_step: AfterStep) -> None:
+    """The first turn lasts until the last shape."""
+    steps = iter(range(1, case.shapes))
+    loop(case, lambda images: None if next(steps, None) else after_step(images))
+
+
 def plain_script(case: Case, after_step: AfterStep) -> None:
     process.quieten()
     import paddle
@@ -50,9 +79,8 @@ def plain_script(case: Case, after_step: AfterStep) -> None:
     model = acceleration.accelerate(_build(case), dtype=dtype)
     decay = paddle.regularizer.L2Decay(5e-4)
     optimizer = paddle.optimizer.Momentum(1e-4, 0.9, model.parameters(), weight_decay=decay)
-    images = paddle.randn([case.batch, 3, case.size, case.size])
     labels = paddle.randint(0, CLASSES, [case.batch])
-    while True:
+    for images in case.batches(lambda *size: paddle.randn([case.batch, 3, *size])):
         outputs = model(images)
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
         first, *others = (paddle.nn.functional.cross_entropy(it, labels) for it in outputs)

@@ -2,10 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
+from functools import lru_cache, partial
+from itertools import cycle, product, starmap
 from pathlib import Path
 from statistics import geometric_mean
 from tempfile import TemporaryDirectory
@@ -48,6 +48,12 @@ class Case:
     options: BenchmarkOptions
     folder: str
     training: bool = True
+    shapes: int = 1
+
+    def batches(self, make: Callable[[int, int], Any]) -> Iterator[Any]:
+        """Images of each height and width in turn, the largest first. A single batch is kept."""
+        sizes = [(self.size - it // 20, self.size - it % 20) for it in range(self.shapes)]
+        return starmap(lru_cache(1)(make), cycle(sizes))
 
     def config(self, *settings: str) -> Config:
         SOURCES.register(Noise)  # Only in the contender's own process.
@@ -96,7 +102,7 @@ def pytorch_loop(build: Callable[[], Any], case: Case, after_step: AfterStep) ->
     torch.set_num_threads(process.thread_count())
     model = build()
     model.to(memory_format=torch.channels_last).train(case.training)
-    images = torch.randn(case.batch, case.size, case.size, 3).permute(0, 3, 1, 2)
+    batches = case.batches(lambda *size: torch.randn(case.batch, *size, 3).permute(0, 3, 1, 2))
     labels = torch.randint(CLASSES, [case.batch])
     optimizer = torch.optim.SGD(
         model.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=True
@@ -104,10 +110,10 @@ def pytorch_loop(build: Callable[[], Any], case: Case, after_step: AfterStep) ->
     autocast = torch.autocast("cpu", torch.bfloat16, enabled=case.precision == "bf16")
     if not case.training:
         with torch.no_grad(), autocast:  # Entered once, so that it keeps the weights it has cast.
-            while True:
+            for images in batches:
                 model(images)
                 after_step(case.batch)
-    while True:
+    for images in batches:
         with autocast:
             outputs = model(images)
             outputs = outputs if isinstance(outputs, list) else [outputs]

@@ -3,13 +3,15 @@
 import os
 import re
 import sys
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 from ppcomo import process
-from ppcomo.benchmark import backbones, commands
+from ppcomo.benchmark import backbones, commands, networks
 from ppcomo.benchmark.timing import BenchmarkOptions, interleave, interleave_processes
 from ppcomo.process import thread_count
 from ppcomo.utils.errors import RunError
@@ -62,6 +64,20 @@ def test_accelerate_is_timed_beside_the_same_network_in_pytorch(cli, model):
     case = ["--sizes", 32, "--batches", 3, "--seconds", 0.01, "--models", *model]
     out = cli("benchmark", "accelerate", *case).ok().out
     assert re.search(r"\| +32 \| +3 (\| +[\d,.]+ ±\d+%, [\d.]+ GB ){2}\|", out)
+
+
+@pytest.mark.full
+def test_memory_is_measured_over_several_shapes(cli, monkeypatch):
+    monkeypatch.setattr(backbones, "SHAPES", [3])
+    case = ["--models", "ResNet18", "--sizes", 32, "--batches", 2, "-o", "Arch.width=4"]
+    assert re.search(r"\| +2 (\| +0\.\d+ GB ){2}\|", cli("benchmark", "shapes", *case).ok().out)
+
+
+def test_each_of_a_cases_shapes_differs_and_a_single_batch_is_made_once():
+    case = networks.Case("ResNet18", "fp32", 32, 2, None, "", shapes=200)
+    assert len(set(islice(case.batches(lambda *size: size), 300))) == 200
+    first, second = islice(replace(case, shapes=1).batches(lambda *size: list(size)), 2)
+    assert first is second and first == [32, 32]
 
 
 @pytest.mark.full

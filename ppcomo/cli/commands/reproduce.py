@@ -12,7 +12,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ppcomo.cli.arguments import add_overrides
+from ppcomo.cli.arguments import add_overrides, positive
 from ppcomo.utils.errors import UserError
 from ppcomo.utils.frameworks import require
 
@@ -58,7 +58,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--output", type=Path, help="holds runs/, and each experiment's report; default: output"
     )
     parser.add_argument(
-        "--jobs", type=int, default=1, help="runs at a time; one small network can't fill a GPU"
+        "--jobs",
+        type=positive,
+        default=1,
+        help="runs at a time; one small network can't fill a GPU",
     )
     parser.add_argument("--dry-run", action="store_true", help="only say what would run")
     add_overrides(parser)
@@ -71,8 +74,6 @@ def run(args: Namespace) -> int:
     from ppcomo.experiments import eta, experiment, jobs, queue
 
     given = dict(map(parse_override, args.overrides))
-    if args.jobs < 1:
-        raise UserError(f"--jobs should be 1 or more, not {args.jobs}")
     if "Arch.name" in given:
         raise UserError("-o Arch.name would make every run the same; choose with --models")
     if "Global.seed" in given and args.seeds:
