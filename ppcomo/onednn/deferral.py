@@ -123,7 +123,8 @@ class Deferral(Recorder):
                 shared = way[0].detach()
                 for function, rest, options in way[1]:
                     shared = function(shared, *rest, **options)
-                view.ppcomo_memory = view.detach()  # A backward pass may still read it.
+                # A backward pass may still read its own memory, and holds the tensor until then.
+                weakref.finalize(view, id, view.detach())
                 shared._share_underline_tensor_to(view)
         self._views.clear()
 

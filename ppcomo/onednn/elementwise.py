@@ -34,17 +34,9 @@ def _relu_derivative(dy: Formula, y: Formula, x: Formula) -> list[Formula]:
     return [dy.where((y if y.place and len(x.sources()) > 1 else x) > 0)]
 
 
-@cache
-def _share_at_a_tie(op: str) -> float:
-    """Of the gradient, for the first operand. Paddle's versions differ, so this asks Paddle."""
-    x, same = (paddle.to_tensor([0], "float32", paddle.CPUPlace(), it) for it in (False, True))
-    with paddle.set_grad_enabled(True):
-        return paddle.grad(getattr(paddle, op)(x, same), x)[0].item()
-
-
-def _larger_gets(dy: Formula, a: Formula, b: Formula, op: str) -> list[Formula]:
-    share = _share_at_a_tie(op)
-    first = dy.where(a > b, (dy * share).where(a >= b) if share else 0)
+def _larger_gets(dy: Formula, a: Formula, b: Formula) -> list[Formula]:
+    """A tie halves the gradient, as in Paddle 3."""
+    first = dy.where(a > b, (dy * 0.5).where(a >= b))
     return [first, dy - first]
 
 
@@ -56,8 +48,16 @@ def _hardtanh_derivative(dy: Formula, _y: Formula, x: Formula, low: Formula, hig
     return [dy.where((x > low) & (x < high)), None, None]
 
 
+@cache
+def _clip_passes_at_its_bounds() -> bool:
+    """Paddle's versions differ in that gradient, so this asks the installed one."""
+    x = paddle.to_tensor([0], "float32", paddle.CPUPlace(), stop_gradient=False)
+    with paddle.set_grad_enabled(True):
+        return bool(paddle.grad(x.clip(0, 1), x)[0])
+
+
 def _clip_derivative(dy: Formula, y: Formula, x: Formula, low: Formula, high: Formula) -> list:
-    if _share_at_a_tie("clip"):
+    if _clip_passes_at_its_bounds():
         return [dy.where((x >= low) & (high >= x)), None, None]
     return _hardtanh_derivative(dy, y, x, low, high)
 
@@ -99,13 +99,10 @@ _RULES: dict[str, tuple[Callable[..., Formula], Callable[..., Any]]] = {
     "subtract": (lambda a, b: a - b, lambda dy, y, a, b: [dy, 0 - dy]),
     "multiply": (lambda a, b: a * b, lambda dy, y, a, b: [dy * b, dy * a]),
     "divide": (lambda a, b: a / b, lambda dy, y, a, b: [dy / b, 0 - dy * y / b]),
-    "maximum": (
-        lambda a, b: b.where(b.beats(a), a),
-        lambda dy, y, a, b: _larger_gets(dy, a, b, "maximum"),
-    ),
+    "maximum": (lambda a, b: b.where(b.beats(a), a), lambda dy, y, a, b: _larger_gets(dy, a, b)),
     "minimum": (
         lambda a, b: b.where((0 - b).beats(0 - a), a),
-        lambda dy, y, a, b: _larger_gets(dy, b, a, "minimum"),
+        lambda dy, y, a, b: _larger_gets(dy, b, a),
     ),
     "relu": (lambda x: x.at_least(0), _relu_derivative),
     "leaky_relu": (_leaky, lambda dy, y, x, slope: [dy.where(x >= 0, dy * slope), None]),

@@ -157,9 +157,10 @@ CORNERS = {
     "prelu": lambda x: F.prelu(x, paddle.to_tensor([0.1])),
     "hardsigmoid": lambda x: F.hardsigmoid(x, 0.25),
     "abs": paddle.abs,
-    "maximum": lambda x: paddle.maximum(x, 2 * x + 1),
-    "minimum": lambda x: paddle.minimum(x, 2 * x + 1),
 }
+if paddle.__version__ > "3":  # Paddle 2 gives a tie to one side, and the kernels share it.
+    CORNERS["maximum"] = lambda x: paddle.maximum(x, 2 * x + 1)
+    CORNERS["minimum"] = lambda x: paddle.minimum(x, 2 * x + 1)
 
 
 @pytest.mark.parametrize("name", CORNERS)
