@@ -138,10 +138,12 @@ def run(
             for it in places
         ]
         by_image = any(Reach.IMAGE in it for it in (*code.values, *code.sums))
+        # On its own, a stage would wait for memory: going down columns hides its path.
+        ahead = [] if block else _maps(code, located)
         for image, first, last in _strips(k, stage, start, stop, width, by_image):
             for column in k.range(0, width, LANES):
                 c = Lanes(column) if code.whole_vectors else Lanes(column).below(width)
-                _go_down(k, stage, code, located, c, image, k.range(first, last))
+                _go_down(k, stage, code, located, c, image, k.range(first, last), ahead)
     k.free_registers()
 
 
@@ -153,12 +155,9 @@ def prefetcher(k: Program, upcoming: Sequence[Rows], work: Value) -> Callable[..
     streams = []
     for stage, start, count in upcoming:
         for code, width, places in stage.loops if stage else ():
-            touched = [it[1] for it in code.values if it[0] == "load" and it[2] is Reach.PIXEL]
-            touched += [place for place, _ in code.stores if not code.streams]
-            for array, pitch, _ in map(places.__getitem__, touched):
-                if isinstance(array, Array):
-                    size = (count * pitch).where(pitch <= 2 * width)  # Not for a few columns.
-                    streams.append((array.after(start * pitch), size * _FINE // work + 1))
+            for array, pitch, _ in _maps(code, places):
+                size = (count * pitch).where(pitch <= 2 * width)  # Not for a few columns.
+                streams.append((array.after(start * pitch), size * _FINE // work + 1))
 
     def prefetch(done: Value, then: Value) -> None:
         for array, rate in streams:
@@ -168,6 +167,14 @@ def prefetcher(k: Program, upcoming: Sequence[Rows], work: Value) -> Callable[..
                 array.prefetch(index * line)
 
     return prefetch
+
+
+def _maps(code: Code, places: list[Place]) -> list[Place]:
+    """Those that a loop brings through the caches."""
+    maps = [places[it[1]] for it in code.values if it[0] == "load" and it[2] is Reach.PIXEL]
+    stores = [places[it] for it, _ in code.stores if isinstance(places[it].array, Array)]
+    maps += [it for it in stores if not (code.streams and it.array.dtype == "float32")]
+    return [it for it in maps if isinstance(it.array, Array)]
 
 
 def _strips(
@@ -192,6 +199,7 @@ def _go_down(
     c: Lanes,
     image: Value,
     rows: Iterator[Value],
+    ahead: list[Place],
 ) -> None:
     row_of = {Reach.ALL: k.integer(0), Reach.IMAGE: image}
     values: dict[int, Value] = {}
@@ -222,6 +230,8 @@ def _go_down(
     for row in rows:
         row_of[Reach.PIXEL] = row
         compute()
+        for array, pitch, _ in ahead:
+            array.prefetch(row * pitch + c.start + 2 * (pitch * 8).at_least(1024))  # Two strips.
         for place, value in code.stores:
             if array := places[place].array:
                 is_block = isinstance(places[place].offset, int)
