@@ -410,7 +410,7 @@ def fastest(conv: Convolution, threads: int) -> Convolution:
     plain = conv.groups == 1 and conv.padding_after in (None, conv.padding)
     im2col = plain and not conv.epilogue.bias and channels >= LANES and prod(kernel) <= 9
     im2col &= pixels <= 2 * max(filters, channels)
-    if min(filters // conv.groups, channels) >= 8 and not (im2col and strided and pixels < 256):
+    if min(filters // conv.groups, channels) >= 8 and not (im2col and strided and pixels < 64):
         passes = Arg.DST, Arg.DIFF_SRC, Arg.DIFF_WEIGHTS
         forward, inputs, weights = (_best_tile(conv, it, threads) for it in passes)
         if forward or inputs or weights:

@@ -69,7 +69,7 @@ def test_family(name, dtype):
 
 @pytest.mark.parametrize("dtype", FACTORS)
 def test_every_method_of_convolution(dtype):
-    convolutions = check("ResNet18_COMO", 12, 128, {"width": 64, "stem": "large"}, dtype)
+    convolutions = check("ResNet18_COMO", 12, 64, {"width": 64, "stem": "large"}, dtype)
     if dtype == "float32" or not has(Isa.AMX):
         assert {type(it) for it in convolutions} == {Convolution, Im2col, Winograd}
         assert tiles(convolutions) >= {(1, 4 if dtype == "float32" else 2), (2, 2)}
