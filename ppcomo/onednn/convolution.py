@@ -404,7 +404,7 @@ def fastest(conv: Convolution, threads: int) -> Convolution:
         return conv
     filters, channels, *kernel = conv.weight_shape
     pixels, strided = prod(conv.output_shape[:3]), conv.stride != (1, 1)
-    wide = widen(conv) if conv.groups > 1 or pixels >= 2**16 else None
+    wide = widen(conv) if conv.groups > 1 or pixels >= 2**14 else None
     if wide and isinstance(inner := fastest(wide, threads), Winograd):
         return Widened(**vars(conv), inner=inner)
     plain = conv.groups == 1 and conv.padding_after in (None, conv.padding)

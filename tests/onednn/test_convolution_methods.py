@@ -128,7 +128,7 @@ def test_threads_share_panels(batch, stride, dtype):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_many_filters_are_kept_in_parts(threads):
+def test_huge_filters_in_several_blocks(threads):
     onednn.set_threads(threads)
     assert_right(winograd(4)((140, 4, 3, 210), (600, 210, 3, 3), "float32", (2, 2), (1, 1)))
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from math import ceil
+from typing import NamedTuple
 
 from ppcomo.onednn.kernels import gemm
 from ppcomo.onednn.kernels.gemm import Operand, per_word, strip_height
@@ -53,10 +54,10 @@ def convolve(
                     own = filters.after(block.group * t.sources * t.targets * t.taps)
                     ready = block.arrays[FILTERS]
                     _transform_filters(k, t, own, ready, panel, chunk, backward)
-                    coming = _weights_after(block, own, panel, chunk, backward)
+                    coming = _part(t, own, panel * t.chunks + chunk + 1, backward)
                 else:
                     job = block.group * t.panels + panel
-                    ready, coming = filters.after(job * block.stacks[FILTERS].size), ()
+                    ready, coming = filters.after(job * block.stacks[FILTERS].size), None
                 block.multiply(panel, chunk, ready, chunk > 0 if t.chunks > 1 else None, coming)
             for row in k.range(0, block.tiles):
                 place = target.locate(block.first + row, target.steps)
@@ -75,19 +76,21 @@ def weight_gradient(
 ) -> None:
     """Each team leaves its own OIHW sum in `weights`."""
     for block in _blocks(k, t, FILTERS, [x, dy], scratch, sizes):
+        own = weights.after((block.team * t.groups + block.group) * t.targets * t.sources * t.taps)
         block.load(DATA, 0, t.chunks)
         for panel in block.each_panel():
             block.load(RESULT, panel, 1)
             for chunk in k.range(0, t.chunks):
                 sums = block.sums(panel, chunk)
-                block.multiply(panel, chunk, sums, block.is_later)
-                top = (block.team * t.groups + block.group) * t.targets + panel * t.panel
+                part = _part(t, own, panel * t.chunks + chunk, backward=False)
+                part = part._replace(size=k.integer(0).where(block.has_next, part.size))
+                block.multiply(panel, chunk, sums, block.is_later, part)
                 rows = (t.targets - panel * t.panel).at_most(t.panel)
                 for row in k.range(0, k.integer(0).where(block.has_next, rows)):
                     for column, c in _span(k, chunk, t.chunk, t.sources):
                         taps = dict(block.restore(sums, row, column))
-                        at = (top + row) * t.sources + c
-                        weights.set_records(at, [taps[it] for it in range(t.taps)])
+                        at = (panel * t.panel + row) * t.sources + c
+                        own.set_records(at, [taps[it] for it in range(t.taps)])
 
 
 @kernel
@@ -108,6 +111,15 @@ def transform_filters(
         own = weights.after(job // t.panels * t.sources * t.targets * t.taps)
         to = filters.after(job * t.stacks(RESULT)[FILTERS].size)
         _transform_filters(k, t, own, to, job % t.panels, k.integer(0), backward)
+
+
+class _Runs(NamedTuple):
+    """`size` numbers, in runs that start `pitch` apart."""
+
+    array: Array
+    size: Value
+    run: int = 1
+    pitch: int = 1
 
 
 @dataclass
@@ -173,7 +185,7 @@ class _Block:
         return transform(matrices, lambda i, j: sums[at + (i * len(across) + j) * stack.pitch])
 
     def multiply(
-        self, panel: Value, chunk: Value, filters: Array, add: Value | None, coming: tuple = ()
+        self, panel: Value, chunk: Value, filters: Array, add: Value | None, coming: _Runs | None
     ) -> None:
         """All products between a chunk and a panel.
 
@@ -194,11 +206,10 @@ class _Block:
         share = ((width + strips - 1) // strips).at_most(LANES)
         turns, jobs = strips * t.products, t.groups * (stop - start) * t.chunks
         done = self.job(panel, chunk) * turns
-        fetches = [
-            (_fetcher(k, jobs * turns, *grid.ahead(it, self.first, self.tiles)), done)
-            for grid, it in zip(self.grids, self.maps, strict=True)
-        ]
-        fetches += [(_fetcher(k, turns, *coming), k.integer(0))] if coming else []
+        maps = zip(self.grids, self.maps, strict=True)
+        ahead = (_Runs(*grid.ahead(it, self.first, self.tiles)) for grid, it in maps)
+        fetches = [(_fetcher(k, jobs * turns, it), done) for it in ahead]
+        fetches += [(_fetcher(k, turns, coming), k.integer(0))] if coming else []
 
         def matrices(number: Value) -> tuple[list[Array], Value]:
             planes, again = _product(t, into, number)
@@ -293,22 +304,18 @@ def _transform_filters(
             _store(to, Lanes(row * t.panel + column), stack.pitch, rows)
 
 
-def _weights_after(
-    block: _Block, weights: Array, panel: Value, chunk: Value, backward: bool
-) -> tuple:
-    """The part of the weights that the next chunk transforms, as `_fetcher` takes it."""
-    t, size = block.t, block.t.chunk * block.t.panel * block.t.taps
-    after = panel * t.chunks + chunk + 1
-    corner = after // t.chunks * t.panel, after % t.chunks * t.chunk
+def _part(t: Tiling, weights: Array, number: Value, backward: bool) -> _Runs:
+    """The OIHW weights between a panel and a chunk. Such pairs go by their `number`."""
+    corner = number // t.chunks * t.panel, number % t.chunks * t.chunk
     run, pitch = (t.panel, t.targets) if backward else (t.chunk, t.sources)
     start = weights.after((corner[backward] * pitch + corner[not backward]) * t.taps)
-    return start, block.k.integer(size), run * t.taps, pitch * t.taps
+    size = number.new(number.match(t.chunk * t.panel * t.taps))
+    return _Runs(start, size, run * t.taps, pitch * t.taps)
 
 
-def _fetcher(
-    k: Program, turns: Value, array: Array, size: Value, run: int = 1, pitch: int = 1
-) -> Callable[[Value], None]:
-    """Prefetches `size` numbers over so many turns. They lie in runs that are `pitch` apart."""
+def _fetcher(k: Program, turns: Value, runs: _Runs) -> Callable[[Value], None]:
+    """Prefetches the `runs` over so many turns."""
+    array, size, run, pitch = runs
     line = LANES * per_word(array.dtype)
     each = (size // (turns * line) + 1) * line
 
