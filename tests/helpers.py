@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from ppcomo.models.frameworks import framework_of
@@ -32,6 +33,17 @@ class Result(NamedTuple):
         assert "Traceback" not in self.err
         for word in words:
             assert str(word) in self.err, self.err
+
+
+def sweep(cases, usual):
+    """Parameters of a test, of which `make test` runs only the `usual` ones."""
+    assert all(it in cases for it in usual)
+    return [
+        pytest.param(
+            *it if isinstance(it, tuple) else [it], marks=[pytest.mark.full] * (it not in usual)
+        )
+        for it in cases
+    ]
 
 
 def write_folders(root, train=16, test=4, size=16):

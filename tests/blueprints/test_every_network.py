@@ -1,13 +1,13 @@
 """Every registered network against its PyTorch twin, and against the published counts."""
 
-import copy
+from itertools import product
 
 import numpy as np
 import paddle
 import pytest
 import torch
 from float64_step import FACTORS, assert_step_is_right, errors
-from helpers import assert_same_arrays, randomise_norms
+from helpers import assert_same_arrays, randomise_norms, sweep
 
 from ppcomo import UserError, arch, build_model, onednn, torch_arch
 from ppcomo.blueprints.registry import MODELS
@@ -100,12 +100,6 @@ def check_network(name, size, **options):
     is_narrow = options["width"] < 64
     images = np.random.default_rng(0).standard_normal((4, 3, size, size))
     assert check_agreement(model, twin, images[:1].astype("float32")) < 1e-4
-    if not onednn.unavailable_reason():
-        tuned = copy.deepcopy(model)
-        tuned.train()
-        # Winograd's rounding adds up in the full-size VGG19_COMO, to 10.3 times stock Paddle's.
-        factors = FACTORS if is_narrow else {"float32": 20}
-        assert_step_is_right(None, tuned, images.astype("float32"), "float32", factors)
     model.to(dtype="float64")
     assert check_agreement(model, twin.double(), images[:1]) < 1e-9
     if is_narrow:  # The width changes the tuned kernels' methods, but not the twins' code.
@@ -122,6 +116,32 @@ def test_network_agrees_with_its_twin(name, size, width):
 @pytest.mark.parametrize(("name", "options"), ABLATIONS, ids=str)
 def test_ablation_agrees_with_its_twin(name, options):
     check_network(name, 32, width=4, **options)
+
+
+def check_tuned_step(name, size, **options):
+    if reason := onednn.unavailable_reason():
+        pytest.skip(reason)
+    model, _ = twins(name, image_size=size, **options)
+    images = np.random.default_rng(0).standard_normal((4, 3, size, size)).astype("float32")
+    # Winograd's rounding adds up in the full-size VGG19_COMO, to 10.3 times stock Paddle's.
+    factors = FACTORS if options["width"] < 64 else {"float32": 20}
+    assert_step_is_right(None, model, images, "float32", factors)
+
+
+TUNED = [(it, 32, 4) for it in ("VGG11_COMO", "SE_ResNet34_COMO", "WRN_28_10_COMO", "Xception")]
+TUNED += [("ResNet50_COMO", 224, 4)]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "width"), sweep([*product(NETWORKS, [32, 224], [4, 64])], TUNED)
+)
+def test_a_networks_tuned_step(name, size, width):
+    check_tuned_step(name, size, width=width)
+
+
+@pytest.mark.parametrize(("name", "options"), sweep(ABLATIONS, ABLATIONS[1:4:2]), ids=str)
+def test_an_ablations_tuned_step(name, options):
+    check_tuned_step(name, 32, width=4, **options)
 
 
 @pytest.mark.parametrize("name", BASELINES)

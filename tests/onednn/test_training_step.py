@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from float64_step import FACTORS, assert_step_is_right
-from helpers import randomise_norms
+from helpers import randomise_norms, sweep
 
 from ppcomo import arch, onednn
 from ppcomo.arch.layers import Block
@@ -60,7 +60,7 @@ def tiles(convolutions):
 
 
 @pytest.mark.parametrize("dtype", FACTORS)
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", sweep(NETWORKS, ["ResNet18_COMO", "ResNeXt50_COMO"]))
 def test_family(name, dtype):
     convolutions = check(name, *NETWORKS[name], dtype)
     if dtype == "float32" and name not in ("ResNeXt50_COMO", "Xception"):  # These have groups.
