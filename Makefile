@@ -1,27 +1,38 @@
 ifeq ($(OS),Windows_NT)
-PYTHON ?= python
+PYTHON ?= $(if $(BACKEND),python,py -$(shell cat .python-version))
+OLD_PYTHON ?= py -3.12
 BIN := .venv/Scripts
 else
-PYTHON ?= python3
+PYTHON ?= python$(if $(BACKEND),3,$(shell cat .python-version))
+OLD_PYTHON ?= PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 endif
 DIGITS := -c configs/quick_start/digits.yaml
 TRAINED := $(DIGITS) -o Global.pretrained_model=output/digits/latest
 EXPORTED := output/digits/inference
 SAMPLES := output/digits/samples
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-# PyPI's only paddlepaddle-gpu is 2.6.2, so the core is also tested on that version's CPU build.
-OLD_PADDLE := .venv/paddle-2.6
-# PyPI's last PaddleClas wheel with the engine in it. Later engines need a checkout.
-OLD_PADDLECLAS := .venv/paddleclas-2.4
+PYTEST = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# paddle2onnx and Paddle 2.6 need Python 3.12. PyPI's only paddlepaddle-gpu is 2.6.2, so the core is
+# also tested on that version's CPU build.
+OLD_VENV := .venv/python-3.12
+OLD_BIN := $(OLD_VENV)/$(notdir $(BIN))
+OLD_PIP := $(OLD_BIN)/pip install --quiet --no-compile
+OLD_PADDLE := $(OLD_VENV)/paddle-2.6
+# PyPI's last PaddleClas wheel with the engine in it, on that Paddle. Later ones need a checkout.
+OLD_PADDLECLAS := $(OLD_VENV)/paddleclas-2.4
+SELECT := not full and not release
 CORE := arch/test_como backends/test_backends weights/test_weights engine/test_runs \
 	engine/test_stored_formats onednn/test_tuned_layers
-# The kernels' tests run once more as on a processor without AVX-512.
+# On a processor with AVX-512, the kernels' tests run once more as on one without.
+AVX512 := $(shell grep -s -m1 -o avx512f /proc/cpuinfo)
 AVX2 := $(patsubst %,tests/onednn/test_%.py,convolution_methods tuned_layers training_step)
 
-.PHONY: install demo lint test test-all test-gpu test-release
+.PHONY: install environments demo lint test test-all test-gpu test-release
 
 install: .venv/installed
+
+environments:
+	$(MAKE) --no-print-directory --jobs 2 .venv/installed-for-tests $(OLD_VENV)/installed
 
 demo: install
 	$(BIN)/python tools/train.py $(DIGITS)
@@ -36,13 +47,15 @@ lint: .venv/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test: lint $(OLD_PADDLE) $(OLD_PADDLECLAS)
-	$(PYTEST) $(SELECT)
-	ONEDNN_MAX_CPU_ISA=AVX2 $(PYTEST) $(SELECT) $(AVX2)
-	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(PYTEST) $(CORE:%=tests/%.py)
+test: environments
+	$(MAKE) --no-print-directory lint
+	$(call PYTEST,$(BIN)) -m "$(SELECT) and not old_python"
+	$(if $(AVX512),ONEDNN_MAX_CPU_ISA=AVX2 $(call PYTEST,$(BIN)) -m "$(SELECT)" $(AVX2))
+	$(call PYTEST,$(OLD_BIN)) -m "$(SELECT) and old_python" tests/deploy tests/plugin
+	PYTHONPATH=$(abspath $(OLD_PADDLE)) $(call PYTEST,$(OLD_BIN)) $(CORE:%=tests/%.py)
 
 # Fails unless PADDLECLAS_SRC names a checkout of PaddleClas.
-test-all: SELECT := -m "not release"
+test-all: SELECT := not release
 test-all: AVX2 := tests/onednn
 test-all: test
 
@@ -70,8 +83,10 @@ test-release: .venv/installed-for-tests
 	$(BIN)/pip install --quiet --no-deps paddleclas==2.6.0
 	touch $@ .venv/installed
 
-$(OLD_PADDLE): | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-deps --target $@ paddlepaddle==2.6.2 astor decorator
-
-$(OLD_PADDLECLAS): | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-deps --target $@ paddleclas==2.4.2
+$(OLD_VENV)/installed: pyproject.toml | .venv/pyvenv.cfg
+	$(OLD_PYTHON) -m venv $(OLD_VENV)
+	$(OLD_PIP) --editable ".[cpu,test,deploy]"
+	$(OLD_PIP) --no-deps paddleclas==2.6.0
+	$(OLD_PIP) --no-deps --upgrade --target $(OLD_PADDLE) paddlepaddle==2.6.2 astor decorator
+	$(OLD_PIP) --no-deps --upgrade --target $(OLD_PADDLECLAS) paddleclas==2.4.2
+	touch $@

@@ -58,7 +58,7 @@ def why_not_gpu(extras: list[str]) -> str | None:
     if not shutil.which("nvidia-smi") or "GPU 0" not in output_of("nvidia-smi", "-L")[1]:
         return "there is no NVIDIA GPU"
     if sys.version_info >= (3, 13):
-        return f"PyPI has no paddlepaddle-gpu for Python 3.13 or later. {OWN_BUILD}"
+        return f"PyPI has paddlepaddle-gpu for Python 3.12, not for Python 3.13. {OWN_BUILD}"
     remove("paddlepaddle")
     if not install(["gpu", *extras], check=False):
         return f"paddlepaddle-gpu could not be installed. {OWN_BUILD}"

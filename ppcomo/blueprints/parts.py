@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from ppcomo.blueprints.activations import IDENTITY, RELU, Activation, ReLU
 from ppcomo.blueprints.combinations import MAX, Combination
 from ppcomo.utils.registry import Component
 
-Size: TypeAlias = int | tuple[int, int]
+type Size = int | tuple[int, int]
 
 
 def same_padding(kernel_size: Size) -> Size:
@@ -117,11 +117,9 @@ class Head:
     dropout: float = 0.0
 
 
-Unit: TypeAlias = (
-    Conv | Norm | Activation | Dropout | Pool | Residual | Branches | SqueezeExcite | Head
-)
-Part: TypeAlias = Unit | Sequence["Part"] | Mapping[str, "Part"]
-Blueprint: TypeAlias = dict[str, Part]
+type Unit = Conv | Norm | Activation | Dropout | Pool | Residual | Branches | SqueezeExcite | Head
+type Part = Unit | Sequence[Part] | Mapping[str, Part]
+type Blueprint = dict[str, Part]
 """A whole network: its stages by name, ending in `head`."""
 
 

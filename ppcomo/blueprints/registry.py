@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import create_model
 
 from ppcomo.blueprints.options import ComoOptions, Options, PlainOptions
 from ppcomo.blueprints.parts import Blueprint
 from ppcomo.utils.registry import Registry
-
-Plain = TypeVar("Plain", bound=PlainOptions)
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Model:
 MODELS = Registry[Model]("model", "ppcomo.blueprints")
 
 
-def register_network(
+def register_network[Plain: PlainOptions](
     name: str, draw: Callable[[Plain], Blueprint], options: type[Plain], *, como: bool = True
 ) -> None:
     """Register a blueprint as `name` and, if `como`, its variant as `name_COMO`."""

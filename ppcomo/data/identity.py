@@ -46,7 +46,7 @@ class Inventory:
 
     def shares_most_with(self, present: np.ndarray) -> bool:
         ours, theirs = (np.unique(it[:, CONTENT]) for it in (self.identities, present))
-        return 2 * np.isin(ours, theirs).sum() > min(len(ours), len(theirs))
+        return 2 * int(np.isin(ours, theirs).sum()) > min(len(ours), len(theirs))
 
     def replaced(self, present: np.ndarray, *, mending: bool) -> int:
         """How many of these are new pictures under the name of one that is gone.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -19,10 +19,10 @@ from ppcomo.process import thread_count
 from ppcomo.utils.errors import RunError, UserError
 from ppcomo.utils.prefetch import prefetch_map
 
-Picture: TypeAlias = "str | os.PathLike[str] | Image.Image | np.ndarray"
-Answer: TypeAlias = dict[str, Any]
-Network: TypeAlias = Callable[[np.ndarray], np.ndarray]
-_Source: TypeAlias = "str | np.ndarray"
+type Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+type Answer = dict[str, Any]
+type Network = Callable[[np.ndarray], np.ndarray]
+type _Source = str | np.ndarray
 
 
 def _raise(error: UserError) -> None:

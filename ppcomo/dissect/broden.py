@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -27,7 +26,6 @@ CATEGORIES = ("object", "scene", "part", "material", "texture", "color")
 MAX_LABEL = 2**16 - 1
 MAX_MASK_SIDE = 4096
 LISTED_PROBLEMS = 20
-T = TypeVar("T")
 _WHOLE = re.compile(r"([0-9]{1,9})(?:[.,]00?)?")  # 1.000 could be a thousand.
 _SIZE_COLUMNS = ("ih", "iw", "sh", "sw")
 _CATEGORY = re.compile(r"([^()]+)(?:\( *([0-9]{1,12}) *\))?")
@@ -151,7 +149,7 @@ class _CsvFile:
         while not header[-1]:
             header.pop()
 
-    def parse_rows(self, parse: Callable[[int, dict[str, str]], T]) -> list[T]:
+    def parse_rows[T](self, parse: Callable[[int, dict[str, str]], T]) -> list[T]:
         """`parse` takes a line's number and its cells by column, and may raise `UserError`."""
         parsed, width = [], len(self.header)
         for line, cells in self._records:

@@ -33,7 +33,7 @@ class Predictions:
         self._names = class_names or batches.dataset.class_names or numbers
         self._predicted = np.full(len(batches.dataset), -1)
         """-1 for an image that was skipped."""
-        self._scores = np.zeros(len(batches.dataset))
+        self._scores: np.ndarray = np.zeros(len(batches.dataset))
 
     def observe(self, batch: Batch, logits: np.ndarray) -> None:
         self._predicted[batch.indices] = logits.argmax(axis=1)

@@ -4,7 +4,7 @@ import fnmatch
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ConfigDict, create_model
 
@@ -27,14 +27,12 @@ __all__ = [
     "save_weights",
 ]
 
-Factory = TypeVar("Factory", bound=Callable[..., Any])
-
 
 class WrongBackend(UserError):
     pass
 
 
-def register_model(factory: Factory) -> Factory:
+def register_model[Factory: Callable[..., Any]](factory: Factory) -> Factory:
     """Make `factory(class_num, image_size, **options)` usable as `Arch.name`.
 
     It returns a Paddle layer, a PyTorch module, or a blueprint, which serves both backends.

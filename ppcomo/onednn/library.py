@@ -20,8 +20,8 @@ from ppcomo.onednn.buffer import Buffer
 
 LIBRARIES = Path(paddle.__file__).parent / "libs"
 DNNL = LIBRARIES / "libdnnl.so.3"
-CACHED_PRIMITIVES = 384
-"""Of each kind. A convolution's primitive holds about 75 KB."""
+CACHED_PRIMITIVES = 64
+"""Of each kind. A plan holds its own, so these only spare making one again for a like layer."""
 # oneDNN's plain ReLU turns NaN into 0. A leak far below rounding error lets it through.
 _RELU_LEAK = 2.0**-64
 

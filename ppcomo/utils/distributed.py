@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from ppcomo.utils.errors import RunError, UserError
-
-T = TypeVar("T")
 
 
 class Messages(Protocol):
@@ -28,7 +26,7 @@ class ProcessGroup:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def all_gather(self, work: Callable[[], T]) -> list[T]:
+    def all_gather[T](self, work: Callable[[], T]) -> list[T]:
         """Every process's result of `work`. A failure in one is raised in all."""
         if self.messages is None:
             return [work()]
@@ -43,7 +41,7 @@ class ProcessGroup:
                 raise result
         return results
 
-    def broadcast(self, work: Callable[[], T]) -> T:
+    def broadcast[T](self, work: Callable[[], T]) -> T:
         """The result of `work`, which only the first process does."""
         result: list[Any] = [None]
         self.all_gather(lambda: result.insert(0, work()) if self.is_main else None)

@@ -3,13 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 
-def prefetch_map(
+def prefetch_map[A, B](
     work: Callable[[A], B], items: Iterable[A], workers: int
 ) -> Generator[B, None, None]:
     """`map`, with a bounded number of results made ahead by threads.

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
@@ -13,11 +13,8 @@ from pydantic_core import CoreSchema, core_schema
 from ppcomo.utils.errors import UserError, suggest
 from ppcomo.utils.settings import Settings, key_error
 
-C = TypeVar("C", bound="Component")
-T = TypeVar("T")
 
-
-class Registry(Generic[T]):
+class Registry[T]:
     """The components of one kind. Those in `home`, a module or a package, load on first use."""
 
     def __init__(self, kind: str, home: str) -> None:
@@ -77,7 +74,7 @@ class Components(Registry[type[Component]]):
         super().__init__(kind, home)
         self._base, self._hooks = base, hooks
 
-    def register(self, component: type[C]) -> type[C]:
+    def register[C: Component](self, component: type[C]) -> type[C]:
         name = f"the {self.kind} {component.__name__}"
         if not (isinstance(component, type) and issubclass(component, self._base)):
             raise UserError(f"{name} should be a subclass of {self._base.__name__}")

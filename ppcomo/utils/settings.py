@@ -4,7 +4,7 @@ import os
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
@@ -74,10 +74,7 @@ class Settings(BaseModel):
         return {key: value for key, value in kept.items() if value is not None}
 
 
-S = TypeVar("S", bound=Settings)
-
-
-def validate(kind: type[S], given: Any, source: str | None = None) -> S:
+def validate[S: Settings](kind: type[S], given: Any, source: str | None = None) -> S:
     """`given` as `kind`, or a UserError that has a line for each mistake, led by `source`."""
     try:
         return kind.model_validate(given)

@@ -5,7 +5,6 @@ import pytest
 from edits import EDITS, with_every_layer
 from helpers import randomise_norms
 from paddle import nn
-from test_export_command import needs_paddle2onnx
 from test_exported_networks import noise, write
 
 from ppcomo import UserError
@@ -66,7 +65,7 @@ def test_without_paddle2onnx_an_unknown_operation_is_refused(model, monkeypatch,
         write(model, 12, "onnx", tmp_path)
 
 
-@needs_paddle2onnx
+@pytest.mark.old_python
 def test_an_unknown_operation_goes_through_paddle2onnx(model, tmp_path):
     model.stem[0].bn = nn.GroupNorm(2, 8)
     assert_exports(model, "onnx", tmp_path)

@@ -15,15 +15,10 @@ from ppcomo.blueprints.registry import MODELS
 from ppcomo.deploy import exporting
 from ppcomo.deploy.folder import ExportFolder
 from ppcomo.graph import folding
-from ppcomo.utils.frameworks import is_installed
 
 ONNX = ("--format", "onnx")
 needs_bf16 = pytest.mark.skipif(
     not paddle.base.core.supports_bfloat16_fast_performance(), reason="needs bfloat16 instructions"
-)
-needs_paddle2onnx = pytest.mark.skipif(
-    not is_installed("paddle2onnx") or paddle.__version__.startswith("2."),
-    reason="needs paddle2onnx and Paddle 3",
 )
 
 
@@ -231,7 +226,7 @@ def export_own(cli, folders, monkeypatch):
     [
         ("paddle.tanh", ()),
         ("paddle.tanh", (*ONNX, "--precision", "int8")),
-        pytest.param("paddle.sin", (*ONNX, "--precision", "int8"), marks=needs_paddle2onnx),
+        pytest.param("paddle.sin", (*ONNX, "--precision", "int8"), marks=pytest.mark.old_python),
     ],
 )
 def test_a_users_own_model_exports(export_own, function, arguments):
@@ -239,7 +234,7 @@ def test_a_users_own_model_exports(export_own, function, arguments):
     assert json.loads(Path("inference/ppcomo.json").read_text())["network"] == "Own"
 
 
-@needs_paddle2onnx
+@pytest.mark.old_python
 def test_an_operator_that_onnx_lacks_is_refused(export_own):
     export_own("paddle.i0", *ONNX).refused("paddle2onnx cannot convert", "unsupported operators")
 

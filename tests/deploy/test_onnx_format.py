@@ -4,7 +4,6 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from test_export_command import needs_paddle2onnx
 from test_exported_networks import noise, write
 
 from ppcomo import UserError, expand
@@ -70,7 +69,7 @@ def test_a_branch_is_refused_without_paddle2onnx(on_data, tmp_path):
         write(Branching(on_data), 8, "onnx", tmp_path)
 
 
-@needs_paddle2onnx
+@pytest.mark.old_python
 @pytest.mark.parametrize("on_data", [False, True])
 def test_paddle2onnx_writes_both_sides_of_a_branch(on_data, tmp_path):
     model, images = Branching(on_data), noise(20, 8)
@@ -81,7 +80,9 @@ def test_paddle2onnx_writes_both_sides_of_a_branch(on_data, tmp_path):
         assert difference(found, model(paddle.to_tensor(batch)).numpy()) < 1e-4
 
 
-@pytest.mark.parametrize("model_format", ["paddle", pytest.param("onnx", marks=needs_paddle2onnx)])
+@pytest.mark.parametrize(
+    "model_format", ["paddle", pytest.param("onnx", marks=pytest.mark.old_python)]
+)
 def test_a_branch_that_paddle_would_lose_is_refused(model_format, monkeypatch, tmp_path):
     monkeypatch.setattr(
         Branching, "forward", lambda m, x: m.conv(x if x.shape[0] < 16 else -x).mean([2, 3])

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from helpers import ROOT
 from paddleclas_sources import CHECKOUT, needs_checkout
 
 from ppcomo import build_model, load_weights, onednn
@@ -27,12 +26,8 @@ CONFIG = Path(__file__).with_name("cifar100_folders.yaml")
 BIN = Path(sys.executable).parent
 OURS = (BIN / "ppcomo", "paddleclas")
 ACCELERATED = "runs on the tuned CPU kernels"
-OLD_WHEEL, OLD_PADDLE = ROOT / ".venv/paddleclas-2.4/paddleclas", ROOT / ".venv/paddle-2.6"
-needs_old_wheel = pytest.mark.skipif(
-    not (OLD_WHEEL.is_dir() and OLD_PADDLE.is_dir()),
-    reason="needs PaddleClas 2.4 and Paddle 2.6, which `make test` installs",
-)
-WHEEL = pytest.param("wheel", marks=needs_old_wheel)
+OLD_WHEEL, OLD_PADDLE = BIN.parent / "paddleclas-2.4/paddleclas", BIN.parent / "paddle-2.6"
+WHEEL = pytest.param("wheel", marks=pytest.mark.old_python)
 TOOLS = {"train": "train", "eval": "eval", "infer": "infer", "export_model": "export"}
 TOOL = """
 import sys

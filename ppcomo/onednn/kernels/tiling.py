@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
 from math import ceil, prod
 from operator import add
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ppcomo.onednn.kernels.gemm import per_word
 from ppcomo.onednn.kernels.toom_cook import Algorithm, Matrix
 from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
 
-Planes: TypeAlias = Iterator[tuple[int, Value]]
+type Planes = Iterator[tuple[int, Value]]
 DATA, FILTERS, RESULT = PARTS = range(3)
 
 

@@ -8,11 +8,11 @@ same points, so that their products share rows of the matrices.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-Matrix: TypeAlias = tuple[tuple[float, ...], ...]
+type Matrix = tuple[tuple[float, ...], ...]
 
 POINTS = (
     (),
