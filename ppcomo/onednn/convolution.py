@@ -247,7 +247,7 @@ class _Pass:
                 packing * (48 if words < 2**20 else 128 if huge else 80),
             )
         elif cached:  # Each block transforms all the filters, which so never leave the cache.
-            chunk, capacity = _width(sources, 4 * LANES * packing), few
+            chunk, capacity = _width(sources, 64 * packing), few
         else:  # Each block reads all the filters. These hold whole strips of any height.
             chunk, capacity = depth, 48 if distant else 24
         channels = conv.groups, sources, targets, chunk, _width(targets)
@@ -383,7 +383,7 @@ def _places(narrow: tuple, wide: tuple, stride: tuple | None) -> tuple[Buffer, B
 def widen(conv: Convolution) -> Convolution | None:
     """Merges narrow groups, with zeros between them, or turns a stem's stride into channels."""
     filters, channels, *kernel = conv.weight_shape
-    if conv.groups > 1 and channels in (4, 8) and filters == conv.input_shape[3]:
+    if conv.groups > 1 and channels in (4, LANES // 2) and filters == conv.input_shape[3]:
         merged = replace(conv, weight_shape=(filters, LANES, *kernel), groups=filters // LANES)
         return None if filters % LANES else merged
     if conv.groups > 1 or channels > 4 or min(kernel) < 5 or conv.stride == (1, 1):

@@ -9,7 +9,7 @@ from ppcomo.onednn.buffer import Buffer, planning
 from ppcomo.onednn.formula import Formula, Shape, join, stored, total
 from ppcomo.onednn.kernels import stages
 from ppcomo.onednn.kernels.stages import Code, Loop, Memory, Place, Reach, Stage
-from ppcomo.onednn.kernels.values import LANES
+from ppcomo.onednn.kernels.values import LANES, LINE
 from ppcomo.onednn.library import threads
 from ppcomo.onednn.schedule import IfRead, Schedule
 
@@ -211,7 +211,7 @@ def _loop(shape: Shape, stores: Stores, summed: Sums, in_block: Buffer | None) -
         if it.keep and not it.place and it.shape == shape and it not in results:
             _note(it, Buffer.empty(shape, dtype_for(shape)))
             stores = [*stores, (it, it.place)]  # type: ignore[list-item]
-    is_aligned = all(it.pitch % LANES == it.offset % LANES == 0 for _, it in stores)
+    is_aligned = all(it.pitch % LINE == it.offset % LINE == 0 for _, it in stores)
     code = Code(
         tuple(values),
         tuple((index(_if_read(place)), positions[it]) for it, place in stores),
@@ -224,7 +224,7 @@ def _loop(shape: Shape, stores: Stores, summed: Sums, in_block: Buffer | None) -
             for it, to in summed
         ),
         shape[3] % LANES == 0,
-        shape[3] % LANES == 0 and prod(shape) > STREAMED_NUMBERS and is_aligned,
+        shape[3] % LINE == 0 and prod(shape) > STREAMED_NUMBERS and is_aligned,
     )
     return Loop(code, shape[3], places)
 

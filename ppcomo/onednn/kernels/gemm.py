@@ -9,8 +9,11 @@ from math import ceil
 from typing import NamedTuple
 
 from ppcomo.onednn.kernels.jit import Program
-from ppcomo.onednn.kernels.values import LANES, MASK, WORDS, Array, Lanes, Value
-from ppcomo.onednn.library import Isa, has
+from ppcomo.onednn.kernels.values import LANES, MASK, REGISTERS, WORDS, Array, Lanes, Value
+
+SUMS = REGISTERS * 3 // 4
+"""Vectors of a product that stay in registers."""
+PANEL = SUMS // 6 * LANES
 
 
 class Operand(NamedTuple):
@@ -25,13 +28,13 @@ def per_word(dtype: str) -> int:
 
 def panel_width(channels: int) -> int:
     """How many columns to multiply at a time: as many as the registers hold, in equal panels."""
-    vectors, most = ceil(channels / LANES), 4 if has(Isa.AVX512) else 1
+    vectors, most = ceil(channels / LANES), PANEL // LANES
     return LANES * ceil(vectors / ceil(vectors / most))
 
 
 def strip_height(columns: int) -> int:
     """How many rows to multiply at a time."""
-    return 8 if has(Isa.AVX512) and columns < 4 * LANES else 6
+    return 8 if columns < PANEL else 6
 
 
 def columns(array: Array, starts: list[Value], count: int) -> list[Value]:
@@ -40,7 +43,9 @@ def columns(array: Array, starts: list[Value], count: int) -> list[Value]:
     for left in range(0, count, LANES):
         mask = MASK([int(left + lane < count) for lane in range(LANES)])
         rows = [array[Lanes(start + left, mask=mask)].ir for start in starts]
-        for bit in (8, 4, 2, 1):  # Swaps this bit of the row's number and of the lane's.
+        for bit in (
+            it for it in (8, 4, 2, 1) if it < LANES
+        ):  # Swaps this bit of the row's number and of the lane's.
             order = [(lane & ~bit) + LANES * bool(lane & bit) for lane in range(LANES)]
             rows = [
                 builder.shuffle_vector(

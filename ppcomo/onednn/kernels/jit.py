@@ -82,7 +82,7 @@ class Program:
 
     def free_registers(self) -> None:
         """Otherwise one loop's constants may stay in them, and crowd out the next loop's sums."""
-        names = ",".join(f"~{{xmm{it}}}" for it in range(32 if has(Isa.AVX512) else 16))
+        names = ",".join(f"~{{xmm{it}}}" for it in range(values.REGISTERS))
         self._builder.asm(ir.FunctionType(ir.VoidType(), []), "", names, [], side_effect=True)
 
     def range(

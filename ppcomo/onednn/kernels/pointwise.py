@@ -8,8 +8,7 @@ from ppcomo.onednn.kernels import gemm, stages
 from ppcomo.onednn.kernels.gemm import Operand, per_word
 from ppcomo.onednn.kernels.jit import Program, kernel
 from ppcomo.onednn.kernels.stages import Rows, Stage
-from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
-from ppcomo.onednn.library import Isa, has
+from ppcomo.onednn.kernels.values import LANES, LINE, Array, Lanes, Value
 
 ROWS = 24
 """A block has a multiple of this many, which every height of strip divides."""
@@ -37,13 +36,13 @@ def padded(channels: int) -> int:
 
 def _panels(k: Program, channels: int) -> Iterator[tuple[Value, int, int]]:
     """As many columns as the registers hold: the first, their number, and a height of strip."""
-    for first, width in k.strips(padded(channels), 4 * LANES if has(Isa.AVX512) else LANES):
-        yield first, width, min(24 * LANES // width, 12 if has(Isa.AVX512) else 6)
+    for first, width in k.strips(padded(channels), gemm.PANEL):
+        yield first, width, min(gemm.SUMS * LANES // width, 12)
 
 
 def pitch(channels: int) -> int:
     """Of a block's rows. A power of two would have them compete for a few sets of the cache."""
-    return padded(channels) + 2 * LANES * (padded(channels) % 128 == 0)
+    return padded(channels) + 2 * LINE * (padded(channels) % 128 == 0)
 
 
 def scratch_size(block: Any, channels: int, filters: int) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ppcomo.onednn.kernels import stages
 from ppcomo.onednn.kernels.jit import Program, kernel
 from ppcomo.onednn.kernels.stages import Rows, Stage
-from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+from ppcomo.onednn.kernels.values import LANES, LINE, Array, Lanes, Value
 
 STRIP = 7
 """Pixels that a convolution makes at a time, in registers. It divides the usual widths."""
@@ -48,7 +48,7 @@ class Windows(NamedTuple):
     @property
     def pitch(self) -> int:
         """An odd number of cache lines, so that a column of the ring spreads over the cache."""
-        return LANES * (math.ceil(self.channels / LANES) | 1)
+        return LINE * (math.ceil(self.channels / LINE) | 1)
 
     def line_size(self, width: Any) -> Any:
         """Room for the padding, and for a last strip that overhangs."""

@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import product
 from typing import Any, NamedTuple
 
 from ppcomo.onednn.buffer import CACHE_LINE, ITEM_SIZES
 from ppcomo.onednn.kernels import functions
 from ppcomo.onednn.kernels.jit import Program, kernel
-from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value, pick
+from ppcomo.onednn.kernels.values import LANES, LINE, Array, Lanes, Value, pick
 
 _FINE = 2**16
 """The unit of a fixed-point fraction."""
@@ -140,10 +141,12 @@ def run(
         by_image = any(Reach.IMAGE in it for it in (*code.values, *code.sums))
         # On its own, a stage would wait for memory: going down columns hides its path.
         ahead = [] if block else _maps(code, located)
+        step = LINE if code.streams else LANES  # A line must be streamed all at once.
         for image, first, last in _strips(k, stage, start, stop, width, by_image):
-            for column in k.range(0, width, LANES):
-                c = Lanes(column) if code.whole_vectors else Lanes(column).below(width)
-                _go_down(k, stage, code, located, c, image, k.range(first, last), ahead)
+            for column in k.range(0, width, step):
+                line = [Lanes(column + it) for it in range(0, step, LANES)]
+                line = [it if code.whole_vectors else it.below(width) for it in line]
+                _go_down(k, stage, code, located, line, image, k.range(first, last), ahead)
     k.free_registers()
 
 
@@ -196,15 +199,15 @@ def _go_down(
     stage: Stage,
     code: Code,
     places: list[Place],
-    c: Lanes,
+    vectors: list[Lanes],
     image: Value,
     rows: Iterator[Value],
     ahead: list[Place],
 ) -> None:
     row_of = {Reach.ALL: k.integer(0), Reach.IMAGE: image}
-    values: dict[int, Value] = {}
+    known: list[tuple[Lanes, dict[int, Value]]] = [(c, {}) for c in vectors]
 
-    def compute() -> None:
+    def compute(c: Lanes, values: dict[int, Value]) -> None:
         """All that can be, with the rows that are known."""
         for position, (op, *operands) in enumerate(code.values):
             if position in values:
@@ -225,23 +228,25 @@ def _go_down(
             elif all(it in values for it in operands):
                 values[position] = PRIMITIVES[op](*map(values.get, operands))
 
-    compute()
-    sums = [k.variable(value in _precise(code)) for _, value, _ in code.sums]
+    for it in known:
+        compute(*it)
+    sums = [(*it, k.variable(it[1][1] in _precise(code))) for it in product(known, code.sums)]
     for row in rows:
         row_of[Reach.PIXEL] = row
-        compute()
-        for array, pitch, _ in ahead:
-            array.prefetch(row * pitch + c.start + 2 * (pitch * 8).at_least(1024))  # Two strips.
-        for place, value in code.stores:
+        for it in known:
+            compute(*it)
+        for array, pitch, _ in ahead:  # By two strips.
+            array.prefetch(row * pitch + vectors[0].start + 2 * (pitch * 8).at_least(1024))
+        for (place, value), (c, values) in product(code.stores, known):
             if array := places[place].array:
                 is_block = isinstance(places[place].offset, int)
                 if code.streams and array.dtype == "float32" and not is_block:
                     array.stream(row * places[place].pitch + c, values[value])
                 else:
                     array[row * places[place].pitch + c] = values[value]
-        for total, (_, value, _) in zip(sums, code.sums, strict=True):
+        for (_, values), (_, value, _), total in sums:
             total.value += values[value]
-    for total, (place, _, reach) in zip(sums, code.sums, strict=True):
+    for (c, _), (place, _, reach), total in sums:
         array, pitch, _ = places[place]
         array[(k.thread * _rows(stage, reach) + row_of[reach]) * pitch + c] += total.value
 

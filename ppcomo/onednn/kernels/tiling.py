@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ppcomo.onednn.kernels.gemm import per_word
 from ppcomo.onednn.kernels.toom_cook import Algorithm, Matrix
-from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+from ppcomo.onednn.kernels.values import LINE, Array, Lanes, Value
 
 type Planes = Iterator[tuple[int, Value]]
 DATA, FILTERS, RESULT = PARTS = range(3)
@@ -24,7 +24,7 @@ class Stack(NamedTuple):
     @property
     def pitch(self) -> int:
         """An odd number of cache lines, or all the planes would compete for one set of a cache."""
-        return (ceil(self.rows * self.columns / LANES) | 1) * LANES
+        return (ceil(self.rows * self.columns / LINE) | 1) * LINE
 
     @property
     def size(self) -> int:

@@ -9,7 +9,11 @@ from typing import Any
 
 from llvmlite import ir
 
-LANES = 16
+from ppcomo.onednn.library import Isa, has
+
+LANES, REGISTERS = (16, 32) if has(Isa.AVX512) else (8, 16)
+LINE = 16
+"""float32 numbers in a cache line."""
 
 
 class _BFloat(ir.Type):
@@ -218,7 +222,7 @@ class Array:
         self._store(at, stored)
 
     def stream(self, at: Lanes, value: Value) -> None:
-        """Store a whole, aligned cache line past the caches, which spares reading it first."""
+        """Store an aligned vector past the caches, which spares reading its line first."""
         store = self.builder.store(value.narrowed().ir, self._place(at)[0], align=4 * LANES)
         store.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
 

@@ -14,8 +14,8 @@ def space_to_depth(k: Program, x: Array, y: Array, *sizes: Value, w: Windows) ->
     for tile in k.share(grid.tiles):
         place = grid.locate(tile, steps)
         for i in range(steps[0]):
-            x.prefetch(place(i, 0, Lanes(k.integer(32 * LANES))).start)
-        y.prefetch(tile * depth + 32 * LANES)
+            x.prefetch(place(i, 0, Lanes(k.integer(512))).start)
+        y.prefetch(tile * depth + 512)
         for start in range(0, depth, LANES):
             owners, total = [(start + lane) // channels for lane in range(LANES)], k.constant(0)
             for pixel in sorted(set(owners) & set(range(depth // channels))):

@@ -26,7 +26,7 @@ from ppcomo.onednn.kernels.tiling import (
     transform,
 )
 from ppcomo.onednn.kernels.toom_cook import Algorithm, transpose
-from ppcomo.onednn.kernels.values import LANES, Array, Lanes, Value
+from ppcomo.onednn.kernels.values import LANES, LINE, Array, Lanes, Value
 
 
 @kernel
@@ -203,7 +203,7 @@ class _Block:
         width = stacks[into].columns
         height = strip_height(width)
         strips, (start, stop) = (rows + height - 1) // height, self.panels
-        share = ((width + strips - 1) // strips).at_most(LANES)
+        share = ((width + strips - 1) // strips).at_most(LINE)
         turns, jobs = strips * t.products, t.groups * (stop - start) * t.chunks
         done = self.job(panel, chunk) * turns
         maps = zip(self.grids, self.maps, strict=True)
@@ -316,7 +316,7 @@ def _part(t: Tiling, weights: Array, number: Value, backward: bool) -> _Runs:
 def _fetcher(k: Program, turns: Value, runs: _Runs) -> Callable[[Value], None]:
     """Prefetches the `runs` over so many turns."""
     array, size, run, pitch = runs
-    line = LANES * per_word(array.dtype)
+    line = LINE * per_word(array.dtype)
     each = (size // (turns * line) + 1) * line
 
     def fetch(turn: Value) -> None:
