@@ -204,6 +204,12 @@ def test_convolution(name, caplog):
     assert not caplog.messages
 
 
+def test_maps_that_are_stored_past_the_caches(monkeypatch):
+    monkeypatch.setattr("ppcomo.onednn.fusion.STREAMED_NUMBERS", 0)
+    model = around(lambda it: nn.Conv2D(it, it, 3, 2, 1, groups=it), channels=48)
+    assert_like_stock(model, images(3, 6, 11, 9))
+
+
 @needs_bf16
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution_in_bfloat16(name):
