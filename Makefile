@@ -16,7 +16,7 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses auto --maxprocesses 4 --di
 # also tested on that version's CPU build.
 OLD_VENV := .venv/python-3.12
 OLD_BIN := $(OLD_VENV)/$(notdir $(BIN))
-OLD_PIP := $(OLD_BIN)/pip install --quiet --no-compile
+OLD_PIP := $(OLD_BIN)/pip install --quiet
 OLD_PADDLE := $(OLD_VENV)/paddle-2.6
 # PyPI's last PaddleClas wheel with the engine in it, on that Paddle. Later ones need a checkout.
 OLD_PADDLECLAS := $(OLD_VENV)/paddleclas-2.4
@@ -32,7 +32,7 @@ AVX2 := $(patsubst %,tests/onednn/test_%.py,convolution_methods tuned_layers tra
 install: .venv/installed
 
 environments:
-	$(MAKE) --no-print-directory --jobs 2 .venv/installed-for-tests $(OLD_VENV)/installed
+	PIP_COMPILE=0 $(MAKE) --no-print-directory --jobs 2 .venv/installed-for-tests $(OLD_VENV)/installed
 
 demo: install
 	$(BIN)/python tools/train.py $(DIGITS)

@@ -46,6 +46,17 @@ def sweep(cases, usual):
     ]
 
 
+def timm_file(name):
+    from huggingface_hub import constants, hf_hub_download
+
+    # A longer wait than 24 days, which the environment may ask for, overflows in the hub's client.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 3600)
+    try:
+        return hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs timm/{name}.a1_in1k from Hugging Face: {error}")
+
+
 def write_folders(root, train=16, test=4, size=16):
     """root/{train,test}/<colour>/<n>.png: noise around each class's colour."""
     random = np.random.default_rng(0)

@@ -6,17 +6,17 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any
 
 import paddle
-from paddle import Tensor, nn
-from paddle.base.layer_helper import LayerHelper
+from paddle import nn
 
+from ppcomo.graph.old_operators import old_operators
 from ppcomo.graph.tracing import BATCH_SIZE_TEST, noise, trace
 from ppcomo.utils.errors import UserError
 
 log = logging.getLogger(__name__)
+_failures: list[Exception] = []
+"""These keep their programs alive. Paddle would give one's weights to the next with its `id`."""
 
 
 def write_paddle(model: nn.Layer, image_shape: tuple[int, ...], folder: Path) -> list[Path]:
@@ -39,6 +39,7 @@ def write_paddle(model: nn.Layer, image_shape: tuple[int, ...], folder: Path) ->
     except OSError:
         raise
     except Exception as error:  # Tracing runs the model's own code, which can raise anything.
+        _failures.append(error)
         raise UserError(f"Paddle cannot make a static graph of the model: {error}") from None
     (folder / "inference.pdiparams.info").unlink(missing_ok=True)  # A pickle, for training only.
     if (graph := folder / "inference.pdmodel").exists():
@@ -50,14 +51,13 @@ def add_paddle2_graph(model: nn.Layer, image_shape: tuple[int, ...], folder: Pat
     """Put `inference.pdmodel` beside Paddle 3's `inference.json`, for the same weights file.
 
     Paddle 2 needs it, and so does PaddleClas 2.6, whose predictor fails on any `inference.json`.
-    The model is of no other use afterwards.
     """
     if (folder / "inference.pdmodel").exists():
         return
-    _use_old_operators(model)
     with (
         TemporaryDirectory(dir=folder) as scratch,
         paddle.pir_utils.DygraphOldIrGuard(),
+        old_operators(),
         suppress(UserError),
     ):
         graph, weights = write_paddle(model, image_shape, Path(scratch))
@@ -90,37 +90,3 @@ def _remove_call_stacks(graph: Path) -> None:
         for operator in map(block.op, range(block.op_size())):
             operator.remove_attr("op_callstack")
     graph.write_bytes(program.serialize_to_string())
-
-
-def _use_old_operators(model: nn.Layer) -> None:
-    """Paddle 3.3 has lost the old form of `maximum` and `sigmoid`, which COMO and SE blocks use.
-
-    Each layer gets its own copy of the methods that may call them, in which `paddle` and `F` offer
-    that form. Paddle itself stays as it is.
-    """
-    functional = _module_with(nn.functional, sigmoid=lambda x, *_: _old_operator("sigmoid", X=x))
-    old = _module_with(
-        paddle,
-        maximum=lambda x, y: _old_operator("elementwise_max", X=x, Y=y),
-        nn=_module_with(nn, functional=functional),
-    )
-    stand_ins = {id(paddle): old, id(nn): old.nn, id(nn.functional): functional}
-    for layer in model.sublayers(include_self=True):
-        for name, it in inspect.getmembers(type(layer), inspect.isfunction):
-            if {"maximum", "sigmoid", "combine", "activation"}.isdisjoint(it.__code__.co_names):
-                continue
-            scope = {key: stand_ins.get(id(value), value) for key, value in it.__globals__.items()}
-            method = FunctionType(it.__code__, scope, name, it.__defaults__, it.__closure__)
-            method.__kwdefaults__ = it.__kwdefaults__
-            vars(layer).setdefault(name, MethodType(paddle.jit.not_to_static(method), layer))
-
-
-def _module_with(module: Any, **members: Any) -> SimpleNamespace:
-    return SimpleNamespace(**vars(module) | members)
-
-
-def _old_operator(kind: str, **inputs: Tensor) -> Tensor:
-    helper = LayerHelper(kind)
-    output = helper.create_variable_for_type_inference(inputs["X"].dtype)
-    helper.append_op(type=kind, inputs=inputs, outputs={"Out": output})
-    return output

@@ -1,4 +1,4 @@
-"""int8: each convolution's weights and input are rounded to 8 bits, in ONNX's QDQ form.
+"""int8: each convolution's weights and input are rounded to bytes, in ONNX's QDQ form.
 
 Weights get a scale for each filter, which also suits COMO's unlike splits. What lies between two
 convolutions stays in floating point, so that a runtime can fuse it into the one before.
@@ -15,6 +15,8 @@ from onnx import helper, numpy_helper
 from ppcomo.deploy.runtimes import openvino
 from ppcomo.utils.errors import UserError
 
+_LARGEST_WEIGHT = 64
+"""A processor without VNNI adds two products in 16 bits, which larger weights would overflow."""
 _SAMPLE_PER_IMAGE = 512
 _CLIPS = np.linspace(0.2, 1, 17)
 """The shares of a tensor's largest value that are tried as its range."""
@@ -109,7 +111,7 @@ def _round_filters(tensor: onnx.TensorProto) -> tuple[np.ndarray, np.ndarray]:
     """Turn a convolution's weights into bytes, and return each filter's scale and zero."""
     filters = numpy_helper.to_array(tensor)
     largest = np.abs(filters).max(axis=(1, 2, 3), keepdims=True)
-    scales = np.maximum(largest / 127, 1e-12).astype(np.float32)
+    scales = np.maximum(largest / _LARGEST_WEIGHT, 1e-12).astype(np.float32)
     tensor.CopyFrom(numpy_helper.from_array(np.rint(filters / scales).astype(np.int8), tensor.name))
     return scales.ravel(), np.zeros(len(filters), np.int8)
 

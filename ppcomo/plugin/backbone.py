@@ -2,17 +2,20 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor, nn
 
 from ppcomo.blueprints.options import PlainOptions
 from ppcomo.blueprints.registry import MODELS
 from ppcomo.graph.folding import fold_batch_norms
+from ppcomo.graph.old_operators import old_operators
 from ppcomo.models.loading import fit_weights
 from ppcomo.utils.errors import UserError, suggest
 from ppcomo.weights.foreign import under_our_names
@@ -33,6 +36,11 @@ class Backbone(nn.Layer):
     """Of the images that it is exported for."""
     cut_layers: tuple[str, ...] = ()
     """How the keys begin that `stop_after` removed. A file may still hold them."""
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """By default, PaddleClas exports in Paddle 2's format."""
+        with nullcontext() if paddle.in_dynamic_mode() else old_operators():
+            return super().__call__(*inputs, **options)
 
     def re_parameterize(self) -> None:
         """PaddleClas calls this on export."""

@@ -1,26 +1,20 @@
 """Real ImageNet weights: timm's resnet18.a1_in1k, converted and expanded."""
 
-import huggingface_hub
 import numpy as np
 import paddle
 import pytest
+from helpers import timm_file
 
 from ppcomo import build_model, expand, load_weights
 from ppcomo.data.images import find_images, read_image
 
 
-@pytest.fixture
-def timm_weights():
-    try:
-        return huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"the model hub can't be reached: {error}")
-
-
 @pytest.mark.parametrize("count", [8, pytest.param(301, marks=pytest.mark.full)])
-def test_expansion_keeps_the_logits_on_photos(shared, timm_weights, cli, count):
+def test_expansion_keeps_the_logits_on_photos(shared, cli, count):
     arch = {"Arch.stem": "large", "Arch.class_num": 1000}
-    cli("convert_weights", "-c", "ResNet18", timm_weights, "resnet18.pdparams", o=arch).ok()
+    cli(
+        "convert_weights", "-c", "ResNet18", timm_file("resnet18"), "resnet18.pdparams", o=arch
+    ).ok()
     model = build_model("ResNet18")
     load_weights(model, "resnet18")
     model.eval()

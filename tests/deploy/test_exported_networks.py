@@ -109,6 +109,8 @@ def test_int8_is_standard_onnx_and_close_to_the_model(tmp_path):
     onnx.checker.check_model(path, full_check=True)
     filters = [it for it in onnx.load(path).graph.initializer if len(it.dims) == 4]
     assert [it.data_type for it in filters] == [onnx.TensorProto.INT8] * 20
+    largest = max(np.abs(onnx.numpy_helper.to_array(it)).max() for it in filters)
+    assert 2 * 255 * int(largest) < 2**15  # Without VNNI, two products are added in 16 bits.
     library = onnxruntime()
     literally = library.SessionOptions()
     literally.graph_optimization_level = library.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -136,5 +138,4 @@ def test_any_activation_is_served_by_paddle_3_and_2(name, tmp_path):
     model, images = Forked(), noise(3, 16)
     export = Export.open(write(model, 16, "paddle", tmp_path))
     assert check_answers(export, lambda x: model(paddle.to_tensor(x)).numpy(), images) < 1e-5
-    # Paddle 3.3 has no old form of these, and a function outside the layer gets no stand-in.
-    assert (export.models[-1][0].suffix == ".pdmodel") or name in ("gelu", "sigmoid")
+    assert export.models[-1][0].suffix == ".pdmodel" or name == "gelu"  # 3.3 has no old form of it.

@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 import torch
+from helpers import timm_file
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
@@ -11,14 +12,6 @@ import ppcomo
 from ppcomo.data.images import read_image
 
 IMAGENET = {"Arch.class_num": 1000, "Global.image_shape": "[3,224,224]"}
-
-
-def download(name):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"needs timm/{name}.a1_in1k from Hugging Face: {error}")
 
 
 def reference_logits(state, x):
@@ -44,7 +37,7 @@ def reference_logits(state, x):
 
 @pytest.mark.parametrize("name", ["ResNet18", "ResNet50"])
 def test_converted_weights_give_the_reference_logits_on_photos(cli, shared, name):
-    source = download(name.lower())
+    source = timm_file(name.lower())
     cli("convert_weights", "-c", name, source, "w.pdparams", o=IMAGENET).ok()
     model = ppcomo.build_model(name, class_num=1000)
     ppcomo.load_weights(model, "w")
@@ -61,7 +54,7 @@ def test_converted_weights_give_the_reference_logits_on_photos(cli, shared, name
 
 
 def test_another_architecture_is_refused_with_the_difference(cli):
-    state = load_file(download("resnet18"))
+    state = load_file(timm_file("resnet18"))
     save_file(state, "w.safetensors")
     convert = ("convert_weights", "w.safetensors", "w.pdparams", "-c")
     cli(*convert, "ResNet34", o=IMAGENET).refused("missing: stage1.2.body.0.conv.weight")

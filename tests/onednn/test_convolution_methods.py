@@ -20,6 +20,7 @@ from ppcomo.onednn.convolution import (
 )
 from ppcomo.onednn.kernels import jit
 from ppcomo.onednn.kernels.elementwise import copy
+from ppcomo.onednn.kernels.values import LANES
 from ppcomo.onednn.schedule import Schedule
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3}
@@ -161,7 +162,7 @@ def test_groups(dtype):
     "conv",
     [
         Convolution((4, 23, 24, 48), (48, 4, 3, 3), "float32", padding=(1, 1), groups=12),
-        Convolution((4, 23, 24, 32), (32, 8, 3, 3), "float32", padding=(1, 1), groups=4),
+        Convolution((4, 23, 24, 32), (32, LANES // 2, 3, 3), "float32", groups=64 // LANES),
         Convolution((4, 47, 50, 3), (64, 3, 7, 7), "float32", (2, 2), (3, 3)),
         *(Convolution((4, 95, 98, 3), (64, 3, 11, 11), it, (4, 4), (2, 2)) for it in DTYPES),
     ],
