@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from helpers import ROOT, TINY, assert_same_arrays, read_metrics
+from helpers import ROOT, TINY, assert_same_arrays, read_metrics, sweep
 
 from ppcomo import UserError
 from ppcomo.engine.run_folder import RunFolder
@@ -65,7 +65,7 @@ def assert_files_whole(run="run"):
             assert read_pickle(file)[1].checkpoint
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", sweep([signal.SIGINT, signal.SIGTERM], [signal.SIGTERM]))
 def test_a_signal_saves_the_place(cli, settings, number):
     settings |= {"Global.epochs": 6}
     with start(settings) as process:

@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import TINY, assert_same_arrays, read_metrics
+from helpers import TINY, assert_same_arrays, read_metrics, sweep
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, JpegImagePlugin
@@ -47,7 +47,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", sweep(CASES, ["mirror images", "narrow 16-bit"]))
 def test_what_the_usual_transforms_would_destroy_is_learnt_and_exported(cli, case):
     write_splits("data", **CASES[case])
     cli("train", "-c", "image_folder", o=QUICK).ok()
@@ -62,7 +62,10 @@ def test_what_the_usual_transforms_would_destroy_is_learnt_and_exported(cli, cas
         assert -np.log(chances).mean() == pytest.approx(scores["loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize(("backend", "epochs"), [("paddle", 3), ("paddle", 12), ("torch", 6)])
+@pytest.mark.parametrize(
+    ("backend", "epochs"),
+    sweep([("paddle", 3), ("paddle", 12), ("torch", 6)], [("paddle", 3), ("torch", 6)]),
+)
 def test_the_average_is_about_as_good_however_short_the_run(cli, backend, epochs):
     write_splits("data")
     settings = QUICK | {"Global.epochs": epochs, "Global.backend": backend}

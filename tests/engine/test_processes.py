@@ -123,6 +123,7 @@ def test_two_processes_equal_one_with_the_doubled_batch(folders, backend, tuned,
         assert ours | {"images_per_second": 0} == pytest.approx(theirs | {"images_per_second": 0})
 
 
+@pytest.mark.full
 def test_a_compiled_step_is_one_graph_across_processes(folders):
     Path("count.py").write_text(NO_NORM + COUNT_GRAPHS)
     settings = {"Global.backend": "torch", "Arch.name": "NoNorm", "Global.update_freq": 2}
@@ -161,6 +162,7 @@ def test_an_unreadable_image_in_one_process_stops_all_and_the_job_resumes(folder
     assert_same_arrays(read_weights("run/latest").arrays, read_weights("unbroken/latest").arrays)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("backend", LAUNCHERS)
 def test_a_job_survives_a_stop_and_a_killed_process(cli, folders, backend):
     settings = {

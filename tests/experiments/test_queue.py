@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, TINY, read_metrics
+from helpers import ROOT, TINY, read_metrics, sweep
 
 from ppcomo.config import load_config
 from ppcomo.experiments import queue
@@ -97,7 +97,7 @@ def start(folders, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("system", ["", LIKE_WINDOWS], ids=["posix", "like Windows"])
+@pytest.mark.parametrize("system", sweep(["", LIKE_WINDOWS], [""]), ids=["posix", "like Windows"])
 def test_stopped_in_mid_epoch_then_continued_past_a_crash(start, system):
     with Path("sitecustomize.py").open("a") as file:
         file.write(system)
@@ -136,6 +136,7 @@ def test_the_time_limit_stops_the_run_under_way_and_starts_no_other(cli, folders
     assert load_config(run / "config.yaml").Global.seed == 0
 
 
+@pytest.mark.full
 def test_runs_side_by_side_reach_the_scores_of_runs_in_turn(start):
     Path("queue.yaml").write_text(f"seeds: [0, 1]\nruns: [{{configs: '{TINY}', models: Small}}]")
     losses = []
@@ -151,6 +152,7 @@ def test_runs_side_by_side_reach_the_scores_of_runs_in_turn(start):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4) and len(set(losses[0])) == 2
 
 
+@pytest.mark.full
 def test_a_run_of_other_code_is_trained_again_and_the_others_are_not(start):
     Path("queue.yaml").write_text(f"runs: [{{configs: '{TINY}', models: [VGG11, Small]}}]")
 
