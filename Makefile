@@ -11,7 +11,9 @@ DIGITS := -c configs/quick_start/digits.yaml
 TRAINED := $(DIGITS) -o Global.pretrained_model=output/digits/latest
 EXPORTED := output/digits/inference
 SAMPLES := output/digits/samples
-PYTEST = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# Many tests start Python anew, so they need its bytecode cache.
+PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
+	$(1)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # paddle2onnx and Paddle 2.6 need Python 3.12. PyPI's only paddlepaddle-gpu is 2.6.2, so the core is
 # also tested on that version's CPU build.
 OLD_VENV := .venv/python-3.12
