@@ -45,7 +45,7 @@ def accelerate(options: BenchmarkOptions) -> str:
 
 
 def shapes(options: BenchmarkOptions) -> str:
-    """`ppcomo.accelerate` on images of changing sizes: peak memory"""
+    """`ppcomo.accelerate` on images of changing sizes: peak memory, by the number of shapes"""
     options.check_peers(["torch"])
     rows, brief = [], replace(options, rounds=1, seconds=0)
     for (model, size), batch in product(options.networks(MODELS[:3], 224), options.batches or [8]):
@@ -59,7 +59,7 @@ def shapes(options: BenchmarkOptions) -> str:
                 ).values()
             row.append(f"{result.peak_bytes / 1e9:.2f} GB")
         rows.append(row)
-    titles = (f"{name}, {count} shapes" for name, count in product(("ppcomo", "PyTorch"), SHAPES))
+    titles = (f"{name}: {count}" for name, count in product(("ppcomo", "PyTorch"), SHAPES))
     return markdown_table(["model", "pixels", "batch", *titles], rows)
 
 

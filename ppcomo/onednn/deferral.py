@@ -7,6 +7,7 @@ others run, and then runs on stock Paddle. So does the end of the call.
 
 import weakref
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -168,9 +169,15 @@ def _is_costly(name: str, arguments: tuple, options: dict) -> bool:
 
 
 def _without_memory(node: Node) -> Tensor:
-    tensor = Tensor(core.VarDesc.VarType.FP32, node.shape, "", _DENSE, False)
+    tensor = _blank(node.shape).detach()
     tensor.stop_gradient = not node.needs_gradient
     return tensor
+
+
+@lru_cache(256)
+def _blank(shape: tuple[int, ...]) -> Tensor:
+    """Paddle 3.3's constructor is slow, and leaks a list at each call."""
+    return Tensor(core.VarDesc.VarType.FP32, shape, "", _DENSE, False)
 
 
 def _parts(graph: Graph, held: dict[int, Tensor]) -> Iterator[tuple[Graph, list[Tensor]]]:

@@ -1,6 +1,7 @@
 """`ppcomo.accelerate` in a user's own loop: whatever they do, stock Paddle's results."""
 
 import copy
+import gc
 import pickle
 import random
 import threading
@@ -469,3 +470,14 @@ def test_paddle_vision(name, caplog, monkeypatch):
     x = batch(107 if name == "inception_v3" else 64).numpy()
     assert_like_stock(getattr(models, name)(num_classes=5), x, tolerance=5e-3)
     assert not caplog.messages
+
+
+def test_a_step_leaves_no_objects_behind():
+    layers = nn.Conv2D(3, 8, 1), nn.BatchNorm2D(8), nn.ReLU(), nn.Conv2D(8, 8, 1), nn.ReLU()
+    model, images, counts = accelerate(nn.Sequential(*layers)), paddle.randn([2, 3, 5, 5]), []
+    for _ in range(2):
+        for _ in range(100):
+            model(images).mean().backward()
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[1] - counts[0] < 100

@@ -285,8 +285,8 @@ def pool_gradient(
                 for i, j in window:
                     inside = (top + i).within(sizes.rows) & (left + j).within(sizes.columns)
                     pixel = (line.image * sizes.rows + top + i) * sizes.columns + left + j
-                    if winners:
-                        won[i, j] = winners[(pixel * channels + c).only_if(inside)]
+                    if winners:  # Outside the map dy is zero, so any winner will do.
+                        won[i, j] = winners[pixel.where(inside) * channels + c]
                 for i_phase, j_phase in product(range(down.stride), range(across.stride)):
                     total = k.constant(0)
                     for (a, i), (b, j) in product(down.taps_at(i_phase), across.taps_at(j_phase)):

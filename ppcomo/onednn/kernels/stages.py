@@ -141,12 +141,9 @@ def run(
         by_image = any(Reach.IMAGE in it for it in (*code.values, *code.sums))
         # On its own, a stage would wait for memory: going down columns hides its path.
         ahead = [] if block else _maps(code, located)
-        step = LINE if code.streams else LANES  # A line must be streamed all at once.
         for image, first, last in _strips(k, stage, start, stop, width, by_image):
-            for column in k.range(0, width, step):
-                line = [Lanes(column + it) for it in range(0, step, LANES)]
-                line = [it if code.whole_vectors else it.below(width) for it in line]
-                _go_down(k, stage, code, located, line, image, k.range(first, last), ahead)
+            for vectors in _columns(k, code, width):
+                _go_down(k, stage, code, located, vectors, image, k.range(first, last), ahead)
     k.free_registers()
 
 
@@ -192,6 +189,15 @@ def _strips(
             start, stop = start.at_least(image * pixels), stop.at_most((image + 1) * pixels)
         for first, last in k.blocks(start, stop, height):
             yield image, first, last
+
+
+def _columns(k: Program, code: Code, width: Value) -> Iterator[list[Lanes]]:
+    """Only the last vector has a mask, which makes a store slow on AMD's AVX2."""
+    step = LINE if code.streams else LANES  # A line must be streamed all at once.
+    for column in k.range(0, width // step * step, step):
+        yield [Lanes(column + it) for it in range(0, step, LANES)]
+    for column in () if code.whole_vectors else k.range(width // step * step, width, step):
+        yield [Lanes(column).below(width)]
 
 
 def _go_down(
