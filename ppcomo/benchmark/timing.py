@@ -24,6 +24,8 @@ from ppcomo.process import child_environment, thread_count
 from ppcomo.utils import user_code
 from ppcomo.utils.errors import RunError, UserError, suggest
 
+MOST_WARM_UPS = 6
+
 AfterStep = Callable[[int], None]
 Loop = Callable[[AfterStep], None]
 """Works for ever, and reports the number of images after each step."""
@@ -135,11 +137,16 @@ def interleave_processes(
 
 
 class _Worker:
-    """Hands a loop to `_work` in a child process, and waits for its first step, the warm-up."""
+    """Hands a loop to `_work` in a child process, and warms it up."""
 
     def __init__(self, child: Any, loop: Loop, seconds: float) -> None:
         self._child = child
         self.turn((loop, seconds, user_code.imported))
+        for _ in range(MOST_WARM_UPS):  # While a heap still grows, page faults slow its steps.
+            before = self.peak_bytes
+            self.turn()
+            if self.peak_bytes < 1.02 * before:
+                break
 
     def turn(self, message: object = None) -> float:
         try:
