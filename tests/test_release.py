@@ -52,3 +52,12 @@ def test_a_new_environment_trains_evaluates_exports_and_predicts(sources, kind):
     assert "'class_ids': [5," in output_of("new/bin/python", "-c", script)
     output_of("new/bin/ppcomo", "report", "output/digits")
     assert Path("output/report/report.html").exists()
+
+
+def test_on_the_newest_python_pytorch_trains_without_paddle(sources, monkeypatch):
+    monkeypatch.setenv("PYENV_VERSION", "3.15")
+    output_of("python3.15", "-m", "venv", "new")
+    output_of("new/bin/pip", "install", "--no-compile", f"ppcomo[torch] @ {sources['wheel']}")
+    out = output_of("new/bin/ppcomo", "train", "-c", "digits", "-o", "Global.backend=torch")
+    assert json.loads(out.splitlines()[-1])["eval_top1"] > 0.97
+    output_of("new/bin/ppcomo", "report", "output/digits")
