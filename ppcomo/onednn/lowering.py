@@ -11,10 +11,11 @@ from ppcomo.graph.nodes import ELEMENTWISE, Graph, Node
 from ppcomo.graph.operations import require
 from ppcomo.onednn import elementwise, folding, layout, normalisation, operations
 from ppcomo.onednn.buffer import Buffer, Slot
-from ppcomo.onednn.convolution import Convolution, fastest
+from ppcomo.onednn.convolution import Convolution
 from ppcomo.onednn.formula import Formula, Shape, stored
 from ppcomo.onednn.fusion import Fuser, dense, store
 from ppcomo.onednn.library import threads
+from ppcomo.onednn.methods import fastest
 from ppcomo.onednn.schedule import Schedule, Sequence
 from ppcomo.onednn.tape import Map, Tape
 

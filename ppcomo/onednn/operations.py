@@ -8,11 +8,12 @@ from typing import Any
 from ppcomo.graph.nodes import Window
 from ppcomo.onednn import layout
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.convolution import Convolution, fastest
+from ppcomo.onednn.convolution import Convolution
 from ppcomo.onednn.formula import Formula, Shape, count, stored, total
 from ppcomo.onednn.fusion import dense, filling, produce, store, sums
 from ppcomo.onednn.kernels import pointwise, sliding
 from ppcomo.onednn.library import Isa, MemoryDesc, has, matmul, threads
+from ppcomo.onednn.methods import fastest
 from ppcomo.onednn.schedule import IfRead
 from ppcomo.onednn.tape import Map, Tape
 

@@ -9,19 +9,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ppcomo import onednn
 from ppcomo.onednn.buffer import Buffer
-from ppcomo.onednn.convolution import (
-    Convolution,
-    Epilogue,
-    Im2col,
-    Widened,
-    Winograd,
-    fastest,
-    widen,
-)
+from ppcomo.onednn.convolution import Convolution, Epilogue, Im2col
 from ppcomo.onednn.kernels import jit
 from ppcomo.onednn.kernels.elementwise import copy
 from ppcomo.onednn.kernels.values import LANES
+from ppcomo.onednn.methods import Widened, fastest, widen
 from ppcomo.onednn.schedule import Schedule
+from ppcomo.onednn.winograd import Winograd
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3}
 DTYPES = ["float32", "bfloat16"] if onednn.supports_bf16() else ["float32"]

@@ -9,8 +9,9 @@ from helpers import randomise_norms, sweep
 from ppcomo import arch, onednn
 from ppcomo.arch.layers import Block
 from ppcomo.blueprints.registry import MODELS
-from ppcomo.onednn.convolution import Convolution, Im2col, Winograd
+from ppcomo.onednn.convolution import Convolution, Im2col
 from ppcomo.onednn.library import Isa, has
+from ppcomo.onednn.winograd import Winograd
 
 NETWORKS = {
     "ResNet18_COMO": (8, 32, {"width": 32}),
