@@ -165,6 +165,13 @@ def test_few_channels_are_widened(conv):
     assert_right(Widened(**vars(conv), inner=winograd(4)(**vars(widen(conv)))))
 
 
+@pytest.mark.parametrize("stride", [(2, 2), (3, 3), (4, 4), (1, 2), (4, 2), (5, 5)], ids=str)
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_every_narrow_stem_is_widened(channels, stride):
+    conv = Convolution((2, 19, 22, channels), (16, channels, 7, 7), "float32", stride, (3, 3))
+    assert_right(Widened(**vars(conv), inner=widen(conv)))
+
+
 def test_a_widened_convolution_in_a_schedule():
     """There, buffers have no memory yet when a method is called."""
     stem = Convolution((4, 47, 50, 3), (64, 3, 7, 7), "float32", (2, 2), (3, 3))
