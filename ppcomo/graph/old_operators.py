@@ -1,4 +1,4 @@
-"""Paddle 3.3 has lost the old form of `maximum` and `sigmoid`, which COMO and SE blocks use."""
+"""Paddle 3.3 has lost the old form of some operations that COMO and SE blocks use."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,7 +9,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from ppcomo.graph.interception import intercepting
 
-_OLD_NAMES = {"maximum": "elementwise_max", "sigmoid": "sigmoid"}
+_OLD_NAMES = {"maximum": "elementwise_max", "multiply": "elementwise_mul", "sigmoid": "sigmoid"}
 
 
 def old_operators() -> AbstractContextManager[None]:

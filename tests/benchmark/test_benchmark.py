@@ -69,7 +69,7 @@ def test_accelerate_is_timed_beside_the_same_network_in_pytorch(cli, model):
 @pytest.mark.full
 def test_memory_is_measured_over_several_shapes(cli, monkeypatch):
     monkeypatch.setattr(backbones, "SHAPES", [3])
-    case = ["--models", "ResNet18", "--sizes", 32, "--batches", 2, "-o", "Arch.width=4"]
+    case = ["--models", "ResNet18", "--sizes", 32, "--batches", 2, "-o", "Arch.width=16"]
     assert re.search(r"\| +2 (\| +0\.\d+ GB ){2}\|", cli("benchmark", "shapes", *case).ok().out)
 
 

@@ -133,7 +133,8 @@ def test_any_activation_is_served_by_paddle_3_and_2(name, tmp_path):
 
         def forward(self, x):
             y = self.c(activation(paddle.concat([self.a(x), self.b(x)], 1)))
-            return paddle.maximum(activation(y), paddle.nn.functional.sigmoid(y)).mean([2, 3])
+            gate = paddle.nn.functional.sigmoid(y.mean([2, 3], keepdim=True))
+            return paddle.maximum(activation(y), paddle.multiply(x=y, y=gate)).mean([2, 3])
 
     model, images = Forked(), noise(3, 16)
     export = Export.open(write(model, 16, "paddle", tmp_path))

@@ -466,9 +466,16 @@ def test_paddle_vision(name, caplog, monkeypatch):
     # A smooth network has no ties to tip over, which would move the gradients by percents.
     for function in ("relu", "relu6", "hardswish"):
         monkeypatch.setattr(F, function, lambda x, *_: F.swish(x))
+    monkeypatch.setattr(
+        nn.MaxPool2D, "forward", lambda it, x: F.avg_pool2d(x, it.ksize, it.stride, it.padding)
+    )
     paddle.seed(0)
+    model = getattr(models, name)(num_classes=5)
+    for layer in model.sublayers():
+        if isinstance(layer, nn.BatchNorm) and layer._act:
+            layer._act = "swish"
     x = batch(107 if name == "inception_v3" else 64).numpy()
-    assert_like_stock(getattr(models, name)(num_classes=5), x, tolerance=5e-3)
+    assert_like_stock(model, x, tolerance=1e-3)
     assert not caplog.messages
 
 
